@@ -1,0 +1,3 @@
+"""Reduce, inspect and report failing PyTorch gradients."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from adbisect.cli.main import main
+
+main()

@@ -1,0 +1,19 @@
+"""The errors that end a command with a sentence instead of a traceback."""
+
+
+class AdbisectError(Exception):
+    """No result could be had."""
+
+    exit_status = 3
+
+
+class BadInput(AdbisectError):
+    """The message says what is wrong with the input and how to mend it."""
+
+    exit_status = 2
+
+
+class DoesNotFail(AdbisectError):
+    """There is nothing to reduce."""
+
+    exit_status = 1

@@ -1,0 +1,43 @@
+"""A fault that a check found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from adbisect.model.places import Place
+
+KINDS = ("promotion", "uninit", "nonfinite", "inplace", "gradient", "detached")
+
+
+@dataclass(frozen=True)
+class Clue:
+    """One step of a finding's story."""
+
+    text: str
+    place: Place | None = None
+
+
+@dataclass
+class Finding:
+    kind: str
+    place: Place | None
+    phase: Literal["forward", "backward"]
+    operator: str
+    message: str
+    fix: str
+    clues: list[Clue] = field(default_factory=list)
+    library: Place | None = None  # the library's frame, where the operator ran in one
+    step: int = 1  # counts backward passes
+    count: int = 1
+    explains_failure: bool = False
+    signature: str = ""  # with kind, phase and operator: what a reproducer of this finding must keep
+
+
+@dataclass(frozen=True)
+class Twin:
+    """One change to a failing program, and whether the program then passes."""
+
+    change: str  # completes "passes ...": "with BatchNorm in eval mode"
+    passes: bool
+    remedy: str = ""
+    argument: str = ""
+    original_passes: bool | None = None  # whether the user's program then gets past its failure; None if not tried

@@ -1,0 +1,88 @@
+"""Follows the autograd engine from node to node. Unlike a dispatch mode, this changes nothing that it computes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from adbisect.probes import private
+from adbisect.probes.patches import Patches
+from adbisect.probes.private import Node
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call of `backward` or `autograd.grad`."""
+
+    roots: Sequence[Any]
+    cotangents: Sequence[Any]
+    retains_graph: bool
+    inputs: Sequence[Any]
+    accumulates: bool
+    node: Node | None = None  # the last one that began
+    results: Sequence[Any] = ()
+    error: BaseException | None = None
+
+
+class Listener:
+    """Hears of backward passes. Each method does nothing until it is overridden."""
+
+    hears_node_ends = False
+
+    def pass_begins(self, call: Pass) -> None: ...
+
+    def node_begins(self, node: Node, gradients: Sequence[Any]) -> None: ...
+
+    def node_ends(self, node: Node, gradients: Sequence[Any]) -> None: ...
+
+    def pass_ends(self, call: Pass) -> None: ...
+
+
+def node_of(root: Any) -> Node | None:
+    return root.grad_fn if hasattr(root, "grad_fn") else getattr(root, "node", None)
+
+
+def graph_of(starts: Iterable[Node | None]) -> list[Node]:
+    nodes = list(dict.fromkeys(node for node in starts if node is not None))
+    seen = set(nodes)
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes
+
+
+def listen(patches: Patches, listener: Listener) -> None:
+    def run_backward(run: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args)) | kwargs
+        call = Pass(
+            roots, given.get("grad_tensors") or (), bool(given.get("keep_graph")), given.get("inputs") or (),
+            bool(given.get("accumulate_grad")),
+        )  # fmt: skip
+
+        def begins(node: Node, gradients: Any) -> None:
+            call.node = node
+            listener.node_begins(node, gradients)
+
+        def ends(node: Node, gradients: Any, _: Any) -> None:
+            listener.node_ends(node, gradients)
+
+        nodes = graph_of(map(node_of, roots))
+        handles = [node.register_prehook(partial(begins, node)) for node in nodes]
+        if listener.hears_node_ends:
+            handles += [node.register_hook(partial(ends, node)) for node in nodes]
+        listener.pass_begins(call)
+        try:
+            results = run(roots, *args, **kwargs)
+            call.results = results or ()
+            return results
+        except BaseException as error:
+            call.error = error
+            raise
+        finally:
+            for handle in handles:
+                handle.remove()
+            listener.pass_ends(call)
+
+    patches.wrap(*private.RUN_BACKWARD, run_backward)

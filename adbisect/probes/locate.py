@@ -1,0 +1,55 @@
+"""Adds to a failure what a traceback lacks: whether the backward pass was running, and in which pullback."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from adbisect.model.failure import Failure, node_name
+from adbisect.probes import engine, private
+from adbisect.probes.patches import Patches
+from adbisect.runner.session import Session
+
+
+class Locator(engine.Listener):
+    def __init__(self, session: Session, stop_after: int | None) -> None:
+        self.session, self.stop_after = session, stop_after
+        self.running: list[engine.Pass] = []
+        self.ended = 0
+        self.spent_before = 0  # nodes with lower numbers may have been freed by an earlier pass
+        self.failed: tuple[BaseException, str | None, bool] | None = None
+
+    def pass_begins(self, call: engine.Pass) -> None:
+        if self.stop_after is not None and self.ended >= self.stop_after and self.session.in_main_process:
+            self.session.stop()
+        self.running.append(call)
+
+    def node_begins(self, node: private.Node, gradients: Sequence[Any]) -> None:
+        self.session.leave_crumb("pullback", node_name(node.name()))
+
+    def pass_ends(self, call: engine.Pass) -> None:
+        self.running.pop()
+        outer = self.running[-1].node if self.running else None
+        self.session.leave_crumb("pullback", node_name(outer.name()) if outer else "")
+        if call.error is None:
+            self.ended += not self.running
+            self.session.leave_crumb("passes", str(self.ended))
+            if not call.retains_graph:
+                self.spent_before = private.next_node_number()
+        elif self.failed is None or self.failed[0] is not call.error:  # the innermost pass knows best
+            numbers = [private.node_number(node) for node in map(engine.node_of, call.roots) if node]
+            carried = "second time" in str(call.error) and max(numbers, default=-1) >= self.spent_before
+            self.failed = (call.error, call.node and node_name(call.node.name()), carried)
+
+    def annotate(self, error: BaseException, failure: Failure) -> Failure:
+        failure = replace(failure, backward_passes=self.ended)
+        if self.failed and self.failed[0] is error:
+            operator = None if failure.operator == "run_backward" else failure.operator
+            return replace(failure, phase="backward", pullback=self.failed[1], carried=self.failed[2], operator=operator)
+        return failure
+
+
+def attach(session: Session, stop_after: int | None = None) -> None:
+    """`stop_after` ends the run when that many backward passes are over and another begins."""
+    locator = Locator(session, stop_after)
+    engine.listen(Patches(), locator)
+    session.annotators.append(locator.annotate)

@@ -1,0 +1,98 @@
+"""Every private torch API that adbisect touches, under a name that says what it is for."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import function
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch, _pytree
+
+_C: Any = torch._C
+
+Node = Any  # a node of the autograd graph
+Operator = Any  # an overload, such as aten.add.Tensor
+
+# What to patch, as (owner, attribute).
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+CALL_MODULE = (torch.nn.Module, "_call_impl")
+CONVERT_MODULE = (torch.nn.Module, "_apply")
+FETCH_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+FUNCTION_CONTEXT: Any = function.BackwardCFunction
+FUNCTION_BASE: Any = function._SingleLevelFunction
+SAVED_TENSORS = _C._FunctionBase.saved_tensors
+NORM_LAYER = torch.nn.modules.batchnorm._NormBase
+
+running_node = _C._current_autograd_node
+next_node_number = _C._autograd._get_sequence_nr
+map_leaves = _pytree.tree_map
+leaves = _pytree.tree_leaves
+flatten = _pytree.tree_flatten
+unflatten = _pytree.tree_unflatten
+in_transform = _C._are_functorch_transforms_active
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first operator imports torch._dynamo, which takes seconds
+
+
+def node_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def function_of(context: Any) -> Any:
+    """The custom Function that a `ctx` belongs to."""
+    return context._forward_cls
+
+
+def schema_of(operator: Operator) -> Any:
+    return operator._schema
+
+
+def identity_of(tensor: Tensor) -> int:
+    return int(tensor._cdata)
+
+
+def dual_level_is_open() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's parameters and buffers as they are now, even while functional_call has swapped them."""
+    return {name: tensor for name, tensor in (module._parameters | module._buffers).items() if tensor is not None}
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside the wrappers of torch.func's transforms."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For adbisect's own arithmetic: no mode, transform or graph sees it."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+def mode_is_active(mode: TorchFunctionMode) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+@contextlib.contextmanager
+def mode_lifted(mode: TorchFunctionMode) -> Iterator[None]:
+    """Takes `mode` off the stack if it is on top, so that torch's fast paths run as they usually do."""
+    if torch.overrides._get_current_function_mode() is mode:
+        with torch.overrides._pop_mode_temporarily():
+            yield
+    else:
+        yield

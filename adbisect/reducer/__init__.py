@@ -1,0 +1,1 @@
+"""Makes a failing program small without losing its failure."""

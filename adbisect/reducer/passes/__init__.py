@@ -1,0 +1,1 @@
+"""Each pass proposes one kind of edit. None of them runs anything or decides anything."""

@@ -1,0 +1,58 @@
+"""Drops arguments of calls and elements of lists."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from adbisect.reducer import syntax
+from adbisect.reducer.gate import Proposal
+from adbisect.reducer.leaves import leaf_of
+from adbisect.reducer.program import Program
+from adbisect.reducer.search import Knowledge
+
+# Without these, the call would go wrong later or prove nothing, which a run that stops at the failure cannot show.
+_ESSENTIAL = {"error_if_nonfinite", "create_graph", "use_reentrant", "backend"}
+
+
+def drop_arguments(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    for statement in reversed(program.editable()):
+        if leaf_of(getattr(statement, "value", None)):
+            continue
+        # An early error hides whether the rest of a call is valid, unless a remedy lets the call finish.
+        careful = not knowledge.has_remedy and not knowledge.suspects.isdisjoint(syntax.marks(statement).origins)
+        for node in syntax.own_nodes(statement):
+            for chunk in _droppable(node, careful, program.flat):
+                key = tuple(map(syntax.identity, chunk))
+                yield Proposal(key, partial(_without, program, node, chunk))
+
+
+def _droppable(node: ast.AST, careful: bool, flat: bool) -> Iterator[Sequence[ast.AST]]:
+    if isinstance(node, ast.Call) and not (flat and syntax.callee(node) in ("apply", "save_for_backward")):
+        yield from syntax.chunks([keyword for keyword in node.keywords if not flat or keyword.arg not in _ESSENTIAL])
+        if careful:
+            return
+        if flat:
+            fixed = 0 if _is_method(node) else 2 if syntax.callee(node) in ("grad", "Linear", "gradcheck") else 1
+            yield from (node.args[start:] for start in range(fixed, len(node.args)))
+        else:
+            yield from syntax.chunks(node.args)
+    elif isinstance(node, ast.List | ast.Tuple | ast.Set) and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        yield from (chunk for chunk in syntax.chunks(node.elts) if len(chunk) < len(node.elts))
+    elif isinstance(node, ast.Dict):
+        yield from syntax.chunks(node.values)
+    elif isinstance(node, ast.comprehension):
+        yield from syntax.chunks(node.ifs)
+
+
+def _is_method(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Attribute) and "torch" not in syntax.names_read(call.func)
+
+
+def _without(program: Program, parent: ast.AST, parts: Sequence[ast.AST]) -> Program:
+    if isinstance(parent, ast.Dict):
+        kept = [pair for pair in zip(parent.keys, parent.values) if pair[1] not in parts]
+        return program.edited({parent: syntax.changed(parent, keys=[k for k, _ in kept], values=[v for _, v in kept])})
+    # By position in this one parent, since a substituted name can stand in several places.
+    lists = {field: old for field, old in ast.iter_fields(parent) if isinstance(old, list)}
+    shorter = {field: [item for item in old if item not in parts] for field, old in lists.items()}
+    return program.edited({parent: syntax.changed(parent, **shorter)})

@@ -1,0 +1,47 @@
+"""Replaces an expression by one of its operands."""
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from adbisect.reducer import syntax
+from adbisect.reducer.gate import Proposal
+from adbisect.reducer.program import Program
+from adbisect.reducer.search import Knowledge
+
+
+def replace_by_operand(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    modules = {name for node in program.statements() if isinstance(node, ast.Import) for name in syntax.names_bound(node)}
+    for statement in reversed(program.editable()):
+        for node in syntax.own_nodes(statement):
+            if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+                continue
+            for operand in _operands(node):
+                if not isinstance(operand, ast.Starred) and not _is_namespace(operand, modules):
+                    key = (syntax.identity(node), syntax.identity(operand))
+                    yield Proposal(key, partial(program.edited, {node: operand}))
+
+
+def _operands(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.BinOp(left=left, right=right):
+            return [left, right]
+        case ast.BoolOp(values=values):
+            return values
+        case ast.IfExp(body=body, orelse=orelse):
+            return [body, orelse]
+        case ast.UnaryOp(operand=operand) | ast.Subscript(value=operand) | ast.Compare(left=operand):
+            return [operand]
+        case ast.ListComp(elt=element) | ast.GeneratorExp(elt=element):
+            return [element]
+        case ast.Call(func=function, args=args):
+            receiver = [function.value] if isinstance(function, ast.Attribute) else []
+            elements = [item for arg in args if isinstance(arg, ast.List | ast.Tuple) for item in arg.elts]
+            return [part for part in (*receiver, *args, *elements) if not isinstance(part, ast.Constant)]
+    return []
+
+
+def _is_namespace(node: ast.expr, modules: set[str]) -> bool:
+    while isinstance(node, ast.Attribute) and node.attr in ("nn", "functional", "autograd", "optim", "utils", "func"):
+        node = node.value
+    return isinstance(node, ast.Name) and node.id in {*modules, "nn", "self", "ctx"}

@@ -1,0 +1,36 @@
+"""Drops a parameter that is never read, together with its argument at each call."""
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from adbisect.reducer import syntax
+from adbisect.reducer.gate import Proposal
+from adbisect.reducer.program import Program
+from adbisect.reducer.search import Knowledge
+
+
+def drop_parameters(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    owners = {method: node for node in program.statements() if isinstance(node, ast.ClassDef) for method in node.body}
+    for function in program.editable():
+        if not isinstance(function, ast.FunctionDef):
+            continue
+        owner = owners.get(function)
+        read = syntax.read_counts(function.body)
+        for position, parameter in enumerate(function.args.args[bool(owner) :]):
+            if not read[parameter.arg]:
+                called_as = owner.name if owner and function.name == "__init__" else function.name
+                build = partial(_without, program, function, parameter, position, called_as)
+                yield Proposal(syntax.identity(parameter), build)
+
+
+def _without(program: Program, function: ast.FunctionDef, parameter: ast.arg, position: int, name: str) -> Program:
+    edits: dict[ast.AST, syntax.Replacement] = {parameter: None}
+    defaults = dict(zip(reversed(function.args.args), reversed(function.args.defaults)))
+    if parameter in defaults:
+        edits[defaults[parameter]] = None
+    for call in (node for tree in program.trees.values() for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        if syntax.callee(call) == name:
+            keywords = [keyword for keyword in call.keywords if keyword.arg != parameter.arg]
+            edits[call] = syntax.changed(call, args=call.args[:position] + call.args[position + 1 :], keywords=keywords)
+    return program.edited(edits)

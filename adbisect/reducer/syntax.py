@@ -1,0 +1,193 @@
+"""Edits of syntax trees. A tree is never changed: an edit copies the path to what it replaces and shares the rest."""
+
+import ast
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, TypeVar
+
+from adbisect.model.places import Place
+
+N = TypeVar("N", bound=ast.AST)
+Replacement = ast.AST | Sequence[ast.AST] | None
+Edits = Mapping[ast.AST, Replacement]
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_identities = count()
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What a node remembers through every edit."""
+
+    origins: tuple[Place, ...] = ()
+    pinned: bool = False  # no pass may change what it computes
+    role: str = ""  # in a transcript: the role of its Statement
+    raised: bool = False  # in a transcript: the failure passed through it
+
+
+def marks(node: ast.AST) -> Marks:
+    return getattr(node, "marks", _UNMARKED)
+
+
+_UNMARKED = Marks()
+
+
+def marked(node: N, **changes: Any) -> N:
+    return changed(node, marks=replace(marks(node), **changes))
+
+
+def changed(node: N, **fields: Any) -> N:
+    identity(node)
+    twin = copy.copy(node)
+    vars(twin).update(fields)
+    return twin
+
+
+def in_place_of(old: ast.AST, new: N) -> N:
+    return changed(new, marks=marks(old), identity=identity(old), lineno=getattr(old, "lineno", 0))
+
+
+def identity(node: ast.AST) -> int:
+    """Survives edits inside the node, so that the search can remember what it tried."""
+    attributes = vars(node)
+    if "identity" not in attributes:
+        attributes["identity"] = next(_identities)
+    return int(attributes["identity"])
+
+
+def expression(code: str) -> ast.expr:
+    return ast.parse(code, mode="eval").body
+
+
+def statement(code: str) -> ast.stmt:
+    return ast.parse(code).body[0]
+
+
+def name(text: str) -> ast.Name:
+    return ast.Name(text, ast.Load())
+
+
+def rewrite(tree: N, edits: Edits) -> N:
+    """Replaces nodes: by a node, by several in a list, or by None to delete. Edits inside a replacement apply too."""
+    return transform(tree, lambda node: edits.get(node, node))
+
+
+def transform(tree: N, edit: Callable[[ast.AST], Replacement]) -> N:
+    def visit(node: Any) -> list[Any]:
+        if not isinstance(node, ast.AST):
+            return [node]
+        new = edit(node)
+        if new is node:
+            return [inside(node)]
+        parts = [] if new is None else [new] if isinstance(new, ast.AST) else new
+        return [piece for part in parts for piece in (visit(part) if isinstance(part, ast.stmt) else [inside(part)])]
+
+    def inside(node: N) -> N:
+        fields: dict[str, Any] = {}
+        for field, old in ast.iter_fields(node):
+            if isinstance(old, list):
+                items = [piece for item in old for piece in visit(item)]
+                if len(items) != len(old) or any(item is not earlier for item, earlier in zip(items, old)):
+                    fields[field] = _mended(node, field, items)
+            elif isinstance(old, ast.AST) and (single := next(iter(visit(old)), None)) is not old:
+                fields[field] = single
+        return changed(node, **fields) if fields else node
+
+    return inside(tree)
+
+
+def _mended(node: ast.AST, field: str, items: list[Any]) -> list[Any]:
+    if field not in ("body", "orelse", "finalbody"):
+        return items
+    items = [item for item in items if not isinstance(item, ast.Pass)]
+    needed = field == "body" or (field == "finalbody" and not getattr(node, "handlers", None))
+    return items or ([ast.Pass()] if needed and not isinstance(node, ast.Module) else [])
+
+
+def substitute(tree: N, values: Mapping[str, ast.expr]) -> N:
+    """Replaces reads of names."""
+
+    def edit(node: ast.AST) -> ast.AST:
+        return values.get(node.id, node) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) else node
+
+    return transform(tree, edit)
+
+
+def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
+    """The lists of statements directly inside a statement or module."""
+    own = [getattr(node, field, None) for field in ("body", "orelse", "finalbody")]
+    parts = [*getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+    return [block for block in (own[0], *(part.body for part in parts), *own[1:]) if block and isinstance(block, list)]
+
+
+def statements(node: ast.AST) -> Iterator[ast.stmt]:
+    """All statements inside `node`, in the order of the text."""
+    for block in blocks_of(node):
+        for child in block:
+            yield child
+            yield from statements(child)
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes of a statement, outermost first, without the statements inside it."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.stmt):
+            yield child
+            yield from own_nodes(child)
+
+
+def names_read(node: ast.AST) -> tuple[str, ...]:
+    """Every read of a name in `node`, with repeats."""
+    if isinstance(node, ast.Name):
+        return () if isinstance(node.ctx, ast.Store) else (node.id,)
+    # Kept on the statement, tagged with its owner, since a copy takes the attributes along.
+    owner, found = vars(node).get("reads", (None, ()))
+    if owner is not node:
+        found = tuple(read for child in ast.iter_child_nodes(node) for read in names_read(child))
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            found += (node.target.id,)
+        if isinstance(node, ast.stmt):
+            vars(node)["reads"] = (node, found)
+    return tuple(found)
+
+
+def read_counts(nodes: Iterable[ast.AST]) -> Counter[str]:
+    return Counter(read for node in nodes for read in names_read(node))
+
+
+def names_bound(tree: ast.AST) -> set[str]:
+    bound = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            if isinstance(node.ctx, ast.Store):
+                bound.add(node.id)
+        elif isinstance(node, ast.alias):
+            bound.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.arg):
+            bound.add(node.arg)
+        elif isinstance(text := getattr(node, "name", None) or getattr(node, "rest", None), str):
+            bound.add(text)
+    return bound
+
+
+def target_of(node: ast.stmt) -> str | None:
+    """The one name that a plain assignment or a definition binds."""
+    if isinstance(node, ast.Assign) and len(node.targets) == 1 and isinstance(node.targets[0], ast.Name):
+        return node.targets[0].id
+    return node.name if isinstance(node, DEFINITIONS) else None
+
+
+def callee(node: ast.AST) -> str:
+    """The last name of what a call calls: `grad` for torch.autograd.grad(...). Empty for anything else."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+def chunks(items: Sequence[N]) -> Iterator[Sequence[N]]:
+    """All of `items`, then its halves, its quarters and so on down to single ones; later ones first."""
+    level = [items] if items else []
+    while level:
+        yield from level
+        level = [half for run in level if len(run) > 1 for half in (run[len(run) // 2 :], run[: len(run) // 2])]

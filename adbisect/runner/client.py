@@ -1,0 +1,228 @@
+"""Starts runs, holds them to their limits, and collects their outcomes."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from adbisect.model.codec import plain
+from adbisect.model.errors import AdbisectError, BadInput
+from adbisect.runner import linux, processes, scratch
+from adbisect.runner.backends import Forks, Interpreters, News
+from adbisect.runner.bootstrap import SITE_CUSTOMIZE
+from adbisect.runner.confine import Stage
+from adbisect.runner.outcome import read_outcome
+from adbisect.runner.request import Launch, Level, Outcome, Policy, Request
+from adbisect.runner.session import CRUMB, CRUMB_SLOTS, CRUMB_WIDTH, OUTPUT
+from adbisect.runner.worker import STAGE_FAILED
+
+MOST_OUTPUT = 256 << 20
+MOST_PROCESSES = 256
+POLL_SECONDS = 0.1
+LEVELS: tuple[Level, ...] = ("overlay", "landlock", "scratch")
+_QUIET = {
+    "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1", "PYTHONBREAKPOINT": "0", "MPLBACKEND": "Agg",
+    "QT_QPA_PLATFORM": "offscreen", "SDL_VIDEODRIVER": "dummy", "PYTEST_ADDOPTS": "",
+}  # fmt: skip
+_OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "NEPTUNE_MODE": "debug", "HF_HUB_OFFLINE": "1"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that every command hands to the runner."""
+
+    python: str = sys.executable
+    writable: tuple[str, ...] = ()
+    network: bool = False
+    level: Level | None = None  # None picks the strongest that works
+    fork: bool = hasattr(os, "fork")
+
+
+@dataclass(eq=False)
+class Run:
+    stage: Stage
+    echo: Callable[[str], None] | None = None
+    pid: int | None = None
+    started: float = 0.0
+    echoed: int = 0
+    ended_for: str | None = None
+    outcome: Outcome | None = field(default=None, repr=False)
+
+
+class Runner:
+    def __init__(self, settings: Settings, launch: Launch, environment: dict[str, str] | None = None) -> None:
+        self.settings = settings
+        self.runs = 0
+        self.on_tick: Callable[[], None] = lambda: None  # called while waiting; may raise to stop the wait
+        self._scratch = scratch.create()
+        self._numbers = count()
+        self._active: dict[str, Run] = {}
+        self._news: News = SimpleQueue()
+        self._polled = 0.0
+        self._launch = launch
+        self._policy: Policy | None = None
+        backend = Forks if settings.fork else Interpreters
+        try:
+            self._backend = backend(settings.python, self._environment(environment or {}), self._scratch, self._news)
+        except OSError as error:
+            scratch.remove(self._scratch)
+            raise BadInput(f"cannot start {settings.python}: {error.strerror}; give --python a Python") from None
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._backend.close()
+        scratch.remove(self._scratch)
+
+    def _environment(self, extra: dict[str, str]) -> dict[str, str]:
+        site = self._scratch / "site"
+        site.mkdir()
+        (site / "sitecustomize.py").write_text(SITE_CUSTOMIZE)
+        paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+        environment = {"PYTHONHASHSEED": "0", **os.environ, **extra, **_QUIET}
+        environment |= {} if self.settings.network else _OFFLINE
+        environment |= {"PYTHONPATH": os.pathsep.join([str(site), *paths]), "TORCHINDUCTOR_CACHE_DIR": str(site)}
+        for name in ("DISPLAY", "WAYLAND_DISPLAY", "ADBISECT_RUN", "GITHUB_STEP_SUMMARY"):
+            environment.pop(name, None)
+        return environment
+
+    @property
+    def policy(self) -> Policy:
+        """The strongest confinement under which an empty program runs in the user's folder."""
+        if self._policy is None:
+            wanted = self.settings.level
+            native = self.settings.fork and linux.IS_LINUX
+            for level in [wanted] if wanted else LEVELS:
+                policy = Policy(level, self.settings.writable, self.settings.network)
+                if level == "scratch" or (native and self._works(policy)):
+                    self._policy = policy
+                    return policy
+            raise BadInput(f"this system does not offer {wanted} confinement; leave out --confinement")
+        return self._policy
+
+    def _works(self, policy: Policy) -> bool:
+        if policy.level == "landlock":
+            return linux.landlock_version() >= 3  # before that, Landlock lets a file be truncated
+        launch = replace(self._launch, entry="adbisect-trial.py", kind="script", args=())
+        run = self._start(Request(launch, {launch.entry: ""}), policy, None)
+        try:
+            return self.wait([run]).failure is None
+        except _StageFailed:
+            return False
+
+    def preload(self, names: Iterable[str]) -> None:
+        """Has the worker import these modules, so that no later run pays for them."""
+        _ = self.policy  # tried first, while the worker is still small
+        self._backend.preload(list(names))
+
+    def settle(self) -> None:
+        """Worth calling before many runs, once all is preloaded."""
+        self._backend.settle()
+
+    def run(self, request: Request, echo: Callable[[str], None] | None = None) -> Outcome:
+        return self.wait([self.start(request, echo)])
+
+    def run_all(self, requests: Sequence[Request], jobs: int) -> list[Outcome]:
+        runs: list[Run] = []
+        for request in requests:
+            while len(active := [run for run in runs if run.outcome is None]) >= jobs:
+                self.wait(active)
+            runs.append(self.start(request))
+        return [self.wait([run]) for run in runs]
+
+    def start(self, request: Request, echo: Callable[[str], None] | None = None) -> Run:
+        policy = self.policy
+        self.runs += 1
+        return self._start(request, policy, echo)
+
+    def _start(self, request: Request, policy: Policy, echo: Callable[[str], None] | None) -> Run:
+        folder = self._scratch / str(next(self._numbers))
+        stage = Stage(request, policy, str(folder))
+        folder.mkdir()
+        (folder / "stage.json").write_text(json.dumps(stage, default=plain))
+        (folder / CRUMB).write_bytes(bytes(CRUMB_WIDTH * len(CRUMB_SLOTS)))
+        run = self._active[stage.folder] = Run(stage, echo)
+        self._backend.start(stage)
+        return run
+
+    def cancel(self, run: Run, reason: str = "cancelled") -> None:
+        if run.outcome is None and run.ended_for is None:
+            run.ended_for = reason
+            self._backend.kill(run.stage.folder)
+
+    def cancel_all(self) -> None:
+        for run in self._active.values():
+            self.cancel(run)
+
+    def wait(self, runs: Sequence[Run]) -> Outcome:
+        """Returns once any of `runs` has ended, with its outcome."""
+        while not (ended := [run.outcome for run in runs if run.outcome]):
+            self.on_tick()
+            with contextlib.suppress(Empty):
+                self._hear(*self._news.get(timeout=POLL_SECONDS))
+            if time.monotonic() - self._polled >= POLL_SECONDS:
+                self._polled = time.monotonic()
+                for run in self._active.values():
+                    self._supervise(run)
+        return ended[0]
+
+    def _hear(self, what: str, folder: str, detail: object) -> None:
+        if what == "lost":
+            raise AdbisectError(f"the worker under {self.settings.python} ended: {detail or 'it gave no reason'}")
+        run = self._active[folder]
+        if isinstance(detail, int):
+            run.pid, run.started = detail, time.monotonic()
+            return
+        assert isinstance(detail, list)
+        del self._active[folder]
+        try:
+            self._echo(run)
+            if run.ended_for == "cancelled":
+                run.outcome = Outcome(None, {}, "", 0.0, ended_for=run.ended_for)
+            elif os.path.exists(note := Path(folder, STAGE_FAILED)):
+                raise _StageFailed(f"could not set up a run: {note.read_text().strip().splitlines()[-1]}")
+            else:
+                run.outcome = read_outcome(run.stage, detail[0], run.ended_for, time.monotonic() - run.started, detail[1])
+        finally:
+            scratch.remove(Path(folder))
+
+    def _supervise(self, run: Run) -> None:
+        age, request = time.monotonic() - run.started, run.stage.request
+        if run.pid is None or run.ended_for or age < POLL_SECONDS:
+            return
+        self._echo(run)
+        family, memory = processes.usage(run.pid)
+        output = Path(run.stage.folder, OUTPUT)
+        if request.timeout and age > request.timeout:
+            with contextlib.suppress(AttributeError, OSError):
+                os.kill(run.pid, signal.SIGUSR2)  # faulthandler notes where it hangs
+                time.sleep(0.05)
+            self.cancel(run, "time")
+        elif request.memory and memory > request.memory:
+            self.cancel(run, "memory")
+        elif family > MOST_PROCESSES:
+            self.cancel(run, "processes")
+        elif output.exists() and output.stat().st_size > MOST_OUTPUT:
+            self.cancel(run, "output")
+
+    @staticmethod
+    def _echo(run: Run) -> None:
+        if run.echo:
+            with contextlib.suppress(FileNotFoundError), open(Path(run.stage.folder, OUTPUT), "rb") as output:
+                output.seek(max(run.echoed, os.fstat(output.fileno()).st_size - (1 << 16)))
+                text = output.read(1 << 16)
+                run.echoed = output.tell()
+                if text:
+                    run.echo(text.decode(errors="replace"))
+
+
+class _StageFailed(AdbisectError):
+    """Confinement could not be set up."""

@@ -1,0 +1,148 @@
+"""Turns an exception into a Failure, while its frames are still alive."""
+
+import ast
+import hashlib
+import linecache
+import math
+import re
+import sys
+import traceback
+from itertools import islice
+from types import FrameType, TracebackType
+from typing import Any
+
+from adbisect.model.assertions import assertion_at, condition_of, references, statements_at
+from adbisect.model.failure import Failure
+from adbisect.model.places import PACKAGE, Place, UserCode, library_name
+
+LONGEST_MESSAGE = 20_000
+_ASSERTION_HELPERS = re.compile(r"unittest[/\\]case\.py|(torch|numpy)[/\\]testing[/\\]|_pytest[/\\]outcomes")
+
+
+def entries_of(error: BaseException) -> list[TracebackType]:
+    """The traceback's entries, outermost first, without adbisect's own."""
+    found, entry = [], error.__traceback__
+    while entry is not None:
+        if not _filename(entry).startswith(PACKAGE):
+            found.append(entry)
+        entry = entry.tb_next
+    return found
+
+
+def describe(error: BaseException, user: UserCode) -> Failure:
+    entries = entries_of(error)
+    own = [entry for entry in entries if user.name(_filename(entry))]
+    if own:
+        entries = entries[entries.index(own[0]) :]
+    message = _text_of(error).replace(user.mirror, "")[:LONGEST_MESSAGE]
+    assertion = failed_assertion(error, user)
+    condition = assertion and condition_of(assertion[0])
+    return Failure(
+        kind="exception",
+        type=type(error).__name__,
+        message=message,
+        operator=_operator(entries[-1]) if entries and not assertion else None,
+        frames=tuple(Place(user.name(_filename(entry)) or "", entry.tb_lineno) for entry in own),
+        libraries=tuple(dict.fromkeys(library_name(_filename(entry)) for entry in entries if entry not in own)),
+        condition=assertion and ast.unparse(assertion[0] if isinstance(assertion[0], ast.Assert) else condition or assertion[0]),
+        inspected=_digest(condition, assertion[1]) if assertion and condition else None,
+        traceback=_formatted(entries, user, f"{type(error).__name__}: {message}".removesuffix(": ")),
+    )
+
+
+def failed_assertion(error: BaseException, user: UserCode) -> tuple[ast.stmt, FrameType] | None:
+    """The user's own check that raised `error`, if one did, and the frame in which it ran."""
+    entries = entries_of(error)
+    helped = False
+    while entries and _ASSERTION_HELPERS.search(_filename(entries[-1])):
+        entries.pop()
+        helped = True
+    if not entries or not user.name(_filename(entries[-1])):
+        return None
+    tree, line = _parsed(_filename(entries[-1])), entries[-1].tb_lineno
+    chain = statements_at(tree, line)
+    if helped:
+        deliberate = isinstance(error, AssertionError) or type(error).__name__ == "Failed"
+    elif chain and isinstance(chain[-1], ast.Assert):
+        deliberate = isinstance(error, AssertionError)
+    else:
+        deliberate = bool(chain) and isinstance(chain[-1], ast.Raise)
+    assertion = assertion_at(tree, line) if deliberate else None
+    return assertion and (assertion, entries[-1].tb_frame)
+
+
+def look_up(reference: ast.expr, frame: FrameType) -> Any:
+    return eval(ast.unparse(reference), frame.f_globals, frame.f_locals)
+
+
+def _filename(entry: TracebackType) -> str:
+    return entry.tb_frame.f_code.co_filename
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<unprintable>"
+
+
+def _parsed(filename: str) -> ast.AST:
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _formatted(entries: list[TracebackType], user: UserCode, last_line: str) -> str:
+    frames = [
+        (user.name(file) or library_name(file), entry.tb_lineno, entry.tb_frame.f_code.co_name, text.strip())
+        for entry in entries
+        for file in [_filename(entry)]
+        for text in [linecache.getline(file, entry.tb_lineno)]
+    ]
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames), last_line])
+
+
+def _operator(entry: TracebackType) -> str | None:
+    """The call or arithmetic that raised, read from the columns that Python 3.11 and later record."""
+    code = entry.tb_frame.f_code
+    if sys.version_info < (3, 11):
+        return None
+    first, last, start, end = next(islice(code.co_positions(), entry.tb_lasti // 2, None))
+    if first is None or last is None or start is None or end is None:
+        return None
+    lines = [line.encode() for line in linecache.getlines(code.co_filename)[first - 1 : last]]
+    try:
+        lines[-1] = lines[-1][:end]
+        node = ast.parse(f"({b''.join(lines)[start:].decode()})", mode="eval").body
+    except (SyntaxError, ValueError, IndexError):
+        return None
+    if isinstance(node, ast.BinOp):
+        return type(node.op).__name__.lower().replace("mult", "mul")
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return node.func.attr
+    return None
+
+
+def _digest(condition: ast.expr, frame: FrameType) -> str:
+    """Changes when the values that the condition reads do. All non-finite values count as one."""
+    summaries = []
+    for reference in references(condition):
+        try:
+            summaries.append(_summary(look_up(reference, frame)))
+        except Exception:
+            continue  # a comprehension's variable, or a value that cannot be read here
+    if "non-finite" in summaries:
+        return "non-finite"
+    return hashlib.sha256(repr([summary for summary in summaries if summary]).encode()).hexdigest()[:16]
+
+
+def _summary(value: Any) -> str:
+    if hasattr(value, "tolist") and not isinstance(value, type) and math.prod(value.shape) <= 1 << 20:
+        numbers = value.reshape(-1).tolist()
+        return repr(numbers) if all(number - number == 0 for number in numbers) else "non-finite"
+    if isinstance(value, float) and not math.isfinite(value):
+        return "non-finite"
+    if isinstance(value, list | tuple):
+        return repr([_summary(item) for item in value[:1000]])
+    return repr(value) if isinstance(value, int | float | str | None) or type(value).__name__ == "dtype" else ""

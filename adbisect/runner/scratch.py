@@ -1,0 +1,46 @@
+"""The folder that holds a job's runs. One that a killed job left behind is removed by the next job."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+
+_NAME = re.compile(r"adbisect-(\d+)-\w{8}")
+_MARK = "made-by-adbisect"
+
+
+def create() -> Path:
+    parent = Path(tempfile.gettempdir()).resolve()
+    for folder in parent.glob("adbisect-*"):
+        owner = _NAME.fullmatch(folder.name)
+        if owner and os.path.exists(folder / _MARK) and not _alive(int(owner[1])):
+            remove(folder)
+    folder = Path(tempfile.mkdtemp(prefix=f"adbisect-{os.getpid()}-", dir=parent))
+    (folder / _MARK).touch()
+    return folder
+
+
+def remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.exists(folder):  # the program took away its own permissions
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not path.is_symlink():
+                        path.chmod(stat.S_IRWXU)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _alive(pid: int) -> bool:
+    if os.name != "posix":
+        return True  # on Windows, asking would end the process
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True

@@ -1,0 +1,68 @@
+"""What the runner offers to probes inside a run: a way to report, and to hear how the program ends."""
+
+import json
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from adbisect.model.codec import plain
+from adbisect.model.failure import Failure
+from adbisect.model.places import UserCode
+from adbisect.runner.request import Policy, Request
+
+EVENTS, OUTPUT, FAULT, CRUMB = "events", "output", "fault", "crumb"
+CRUMB_SLOTS = ("pullback", "passes", "statement")
+CRUMB_WIDTH = 128
+
+
+class Session:
+    def __init__(self, request: Request, policy: Policy, folder: Path, user: UserCode, main: bool) -> None:
+        self.request, self.policy, self.folder, self.user = request, policy, folder, user
+        self._main_pid = os.getpid() if main else None
+        self._events = os.open(folder / EVENTS, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        with open(folder / CRUMB, "r+b") as file:
+            self._crumbs = mmap.mmap(file.fileno(), 0)
+        self.annotators: list[Callable[[BaseException, Failure], Failure]] = []
+        self.on_failure: list[Callable[[BaseException, Failure], None]] = []
+        self.program: Callable[[], None] | None = None  # set by a probe that brings its own
+        self.on_end: list[Callable[[], None]] = []
+
+    @property
+    def in_main_process(self) -> bool:
+        return os.getpid() == self._main_pid
+
+    def emit(self, kind: str, payload: Any) -> None:
+        """Written at once, so that it survives a crash."""
+        line = memoryview((json.dumps([kind, payload], default=plain) + "\n").encode())
+        while line:
+            line = line[os.write(self._events, line) :]
+
+    def leave_crumb(self, slot: str, text: str) -> None:
+        """Cheap enough for every operator; the last crumb in each slot is read after a crash."""
+        start = CRUMB_SLOTS.index(slot) * CRUMB_WIDTH
+        self._crumbs[start : start + CRUMB_WIDTH] = text.encode()[:CRUMB_WIDTH].ljust(CRUMB_WIDTH)
+
+    def stop(self) -> NoReturn:
+        """Ends the run here, because a probe has seen enough."""
+        self.emit("stopped", True)
+        self.end(0)
+
+    def end(self, status: int) -> NoReturn:
+        try:
+            while self.on_end:
+                self.on_end.pop()()
+        except Exception:
+            self.report_own_error()
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                if not getattr(stream, "closed", True):
+                    stream.flush()
+            os._exit(status)
+
+    def report_own_error(self) -> None:
+        import traceback
+
+        self.emit("internal", traceback.format_exc())
