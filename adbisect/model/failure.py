@@ -22,7 +22,9 @@ _MASKS = [
     )
 ]
 _ABOUT_SIZES = re.compile(r"\b(sizes?|shapes?|dimensions?|out of (bounds|range))\b", re.IGNORECASE)
-_ABOUT_FINITENESS = re.compile(r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])|diverge", re.IGNORECASE)
+_ABOUT_FINITENESS = re.compile(
+    r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])|diverge", re.IGNORECASE
+)
 
 
 def headline(message: str) -> str:

@@ -44,7 +44,9 @@ class Locator(engine.Listener):
         failure = replace(failure, backward_passes=self.ended)
         if self.failed and self.failed[0] is error:
             operator = None if failure.operator == "run_backward" else failure.operator
-            return replace(failure, phase="backward", pullback=self.failed[1], carried=self.failed[2], operator=operator)
+            return replace(
+                failure, phase="backward", pullback=self.failed[1], carried=self.failed[2], operator=operator
+            )
         return failure
 
 

@@ -23,7 +23,7 @@ FETCH_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 FUNCTION_CONTEXT: Any = function.BackwardCFunction
 FUNCTION_BASE: Any = function._SingleLevelFunction
 SAVED_TENSORS = _C._FunctionBase.saved_tensors
-NORM_LAYER = torch.nn.modules.batchnorm._NormBase
+TENSOR_DATA = _C.TensorBase.data
 
 running_node = _C._current_autograd_node
 next_node_number = _C._autograd._get_sequence_nr
@@ -96,3 +96,26 @@ def mode_lifted(mode: TorchFunctionMode) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Forward mode's zeros have a shape and no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def autocast_is_on(manager: torch.autocast) -> bool:
+    return bool(manager._enabled)
+
+
+def switch_autocast_off(manager: torch.autocast) -> None:
+    manager._enabled = False
+
+
+def saved_operands(node: Node) -> list[Tensor]:
+    """The inputs that a built-in node saved, or else its result."""
+    for names in (("_saved_self", "_saved_other", "_saved_input"), ("_saved_result",)):
+        with contextlib.suppress(RuntimeError):
+            found = [value for name in names if isinstance(value := getattr(node, name, None), Tensor)]
+            if found:
+                return [unwrapped(tensor) for tensor in found]
+    return []

@@ -30,6 +30,7 @@ class Gate:
         self.best = start
         self.history = [start]
         self.oracle = oracle
+        self.on_gain: Callable[[Program], None] = lambda program: None
         self.refused_edits: set[Hashable] = set()
         self._refused_programs: set[str] = set()
 
@@ -60,6 +61,7 @@ class Gate:
                 if same_failure:
                     self.best = program
                     self.history.append(program)
+                    self.on_gain(program)
                     return True
                 self.refused_edits.add(key)
                 self._refused_programs.add(program.key)

@@ -60,7 +60,14 @@ class Program:
         text = re.sub(r"__\d+", "", "".join(self.texts.values()))
         magnitude = sum(map(int, _INTEGER.findall(text)))
         digits = sum(map(len, re.findall(r"\.\d+", text)))
-        return self.tokens - discount, self.tokens, len(re.findall("cuda|mps|xpu", text)), magnitude, digits, len(self.trees)
+        return (
+            self.tokens - discount,
+            self.tokens,
+            len(re.findall("cuda|mps|xpu", text)),
+            magnitude,
+            digits,
+            len(self.trees) + len(self.data),
+        )
 
     @cached_property
     def undefined(self) -> frozenset[tuple[str, str]]:

@@ -35,15 +35,23 @@ def exhaust(gate: Gate, propose: Pass, knowledge: Knowledge) -> bool:
     return gate.best is not before
 
 
-def search(gate: Gate, passes: Sequence[Pass], knowledge: Knowledge, before: Callable[[Pass], None]) -> None:
-    """Repeats `passes` until none gains. An edit that was refused gets another chance only when all else is done."""
-    settled = None
-    while gate.best is not settled:
-        settled = gate.best
-        gate.refused_edits.clear()
+def search(
+    gate: Gate,
+    passes: Sequence[Pass],
+    knowledge: Knowledge,
+    before: Callable[[Pass], None] = lambda propose: None,
+    once: bool = False,
+) -> None:
+    """Repeats `passes` until none gains. Unless `once`, refused edits then get another chance, until that gains nothing."""
+    swept = None
+    while True:
         gained = True
         while gained:
             gained = False
             for propose in passes:
                 before(propose)
                 gained |= exhaust(gate, propose, knowledge)
+        if once or gate.best is swept:
+            return
+        gate.refused_edits.clear()
+        swept = gate.best

@@ -190,7 +190,9 @@ class Runner:
             elif os.path.exists(note := Path(folder, STAGE_FAILED)):
                 raise _StageFailed(f"could not set up a run: {note.read_text().strip().splitlines()[-1]}")
             else:
-                run.outcome = read_outcome(run.stage, detail[0], run.ended_for, time.monotonic() - run.started, detail[1])
+                run.outcome = read_outcome(
+                    run.stage, detail[0], run.ended_for, time.monotonic() - run.started, detail[1]
+                )
         finally:
             scratch.remove(Path(folder))
 

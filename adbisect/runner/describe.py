@@ -44,7 +44,8 @@ def describe(error: BaseException, user: UserCode) -> Failure:
         operator=_operator(entries[-1]) if entries and not assertion else None,
         frames=tuple(Place(user.name(_filename(entry)) or "", entry.tb_lineno) for entry in own),
         libraries=tuple(dict.fromkeys(library_name(_filename(entry)) for entry in entries if entry not in own)),
-        condition=assertion and ast.unparse(assertion[0] if isinstance(assertion[0], ast.Assert) else condition or assertion[0]),
+        condition=assertion
+        and ast.unparse(assertion[0] if isinstance(assertion[0], ast.Assert) else condition or assertion[0]),
         inspected=_digest(condition, assertion[1]) if assertion and condition else None,
         traceback=_formatted(entries, user, f"{type(error).__name__}: {message}".removesuffix(": ")),
     )

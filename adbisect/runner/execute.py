@@ -6,7 +6,6 @@ import importlib
 import json
 import linecache
 import os
-import random
 import runpy
 import signal
 import sys
@@ -19,6 +18,7 @@ from typing import Any, NoReturn
 
 from adbisect.model.codec import decode
 from adbisect.model.places import PACKAGE
+from adbisect.runner import randomness
 from adbisect.runner.confine import Stage
 from adbisect.runner.describe import describe, entries_of
 from adbisect.runner.guard import Guard
@@ -53,9 +53,9 @@ def execute(stage: Stage) -> NoReturn:
     request = stage.request
     report = _watch(session)
     sys.path_importer_cache.clear()
-    random.seed(request.seed)
-    when_imported("numpy.random", lambda generator: generator.seed(request.seed))
-    when_imported("torch", lambda torch: _prepare_torch(torch, session))
+    randomness.seed_generators(session)
+    if not request.all_threads:
+        when_imported("torch", lambda torch: torch.set_num_threads(1))
     for name, options in request.probes.items():
         _attach(session, name, options)
     if request.swallowed:
@@ -129,16 +129,6 @@ def _attach(session: Session, name: str, options: dict[str, Any]) -> None:
         when_imported("torch", attach)
 
 
-def _prepare_torch(torch: Any, session: Session) -> None:
-    seed = session.request.seed
-    if not session.request.all_threads:
-        torch.set_num_threads(1)
-    if seed is None:
-        torch.default_generator.seed()
-    else:
-        torch.default_generator.manual_seed(seed)
-
-
 def _watch(session: Session) -> Callable[[BaseException, str], None]:
     """Arranges for crashes and printed tracebacks to be reported. Returns the function that reports an exception."""
     fault = os.open(session.folder / FAULT, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -184,7 +174,9 @@ def _from_user(error: BaseException, session: Session) -> bool:
 
 
 def _inside_unittest() -> bool:
-    return any(frame.f_globals.get("__name__") == "unittest.result" for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        frame.f_globals.get("__name__") == "unittest.result" for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def _refusal(error: BaseException | None) -> list[Any] | None:

@@ -78,7 +78,11 @@ class Guard:
                 self._require(os.path.join(os.path.realpath(os.path.dirname(entry)), os.path.basename(entry)))
         if event in _STARTS_COMMAND and self.policy.level == "scratch" and args[0] != sys.executable:
             frame = sys._getframe(2)
-            while frame.f_back and os.path.basename(frame.f_code.co_filename) in ("subprocess.py", "os.py", "<frozen os>"):
+            while frame.f_back and os.path.basename(frame.f_code.co_filename) in (
+                "subprocess.py",
+                "os.py",
+                "<frozen os>",
+            ):
                 frame = frame.f_back
             if not is_library(frame.f_code.co_filename):  # nothing would confine the command
                 self._refuse("command", os.fsdecode(args[0]))

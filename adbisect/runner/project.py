@@ -57,7 +57,10 @@ class Project:
         if self.notebook and place.file == self.launch.entry and 0 < place.line <= len(self.notebook.cells):
             cell, line = self.notebook.cells[place.line - 1]
             return {"file": relative(self.root / (self.main or "")), "line": line, "cell": cell}
-        return {"file": place.file if place.file.startswith("<") else relative(self.root / place.file), "line": place.line}
+        return {
+            "file": place.file if place.file.startswith("<") else relative(self.root / place.file),
+            "line": place.line,
+        }
 
     def label(self, place: Place, short: bool = False) -> str:
         address = self.address(place)

@@ -11,7 +11,9 @@ from adbisect.reducer.search import Knowledge
 
 
 def replace_by_operand(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
-    modules = {name for node in program.statements() if isinstance(node, ast.Import) for name in syntax.names_bound(node)}
+    modules = {
+        name for node in program.statements() if isinstance(node, ast.Import) for name in syntax.names_bound(node)
+    }
     for statement in reversed(program.editable()):
         for node in syntax.own_nodes(statement):
             if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):

@@ -20,7 +20,9 @@ def inline_constants(program: Program, knowledge: Knowledge) -> Iterator[Proposa
         for name, value in _bindings(node):
             if isinstance(value, ast.Constant):
                 values.setdefault(name, set()).add(repr(value.value))
-    in_formula = {id(part) for node in program.statements() if syntax.marks(node).pinned for part in syntax.own_nodes(node)}
+    in_formula = {
+        id(part) for node in program.statements() if syntax.marks(node).pinned for part in syntax.own_nodes(node)
+    }
     for name, known in values.items():
         reads = [
             node for node in nodes
@@ -78,7 +80,11 @@ def _inlined(program: Program, site: ast.stmt, call: ast.Call, function: ast.Fun
     ]
     *steps, last = function.body
     if not isinstance(last, ast.Return) or last.value is None:
-        rest = [] if isinstance(site, ast.Expr) and site.value is call else [syntax.rewrite(site, {call: ast.Constant(None)})]
+        rest = (
+            []
+            if isinstance(site, ast.Expr) and site.value is call
+            else [syntax.rewrite(site, {call: ast.Constant(None)})]
+        )
         return program.edited({function: None, site: [*body, *steps, *[last][isinstance(last, ast.Return) :], *rest]})
     origins = (*syntax.marks(last).origins, *syntax.marks(site).origins)
     merged = syntax.marked(syntax.rewrite(site, {call: last.value}), origins=origins, pinned=syntax.marks(last).pinned)

@@ -1,0 +1,61 @@
+"""What `reduce` shows at the end: the reproducer, the user's lines behind it, and what makes it pass."""
+
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.syntax import Syntax
+
+from adbisect.inspect.text import harmless, plural, styled
+from adbisect.reducer.job import Job
+from adbisect.reducer.reduce import Reduction
+from adbisect.reducer.summary import caveats
+from adbisect.runner.project import relative
+
+MOST_CODE_LINES = 80
+MOST_ORIGINS = 16
+
+
+def show(console: Console, job: Job, reduction: Reduction, written: list[Path]) -> None:
+    reproducer = reduction.reproducer
+    text = harmless(reproducer.texts[reproducer.program.launch.entry])
+    lines = [line for line in text.splitlines() if not line.startswith("# adbisect ")]
+    if len(lines) > MOST_CODE_LINES:
+        lines[MOST_CODE_LINES:] = [f"# ... and {len(lines) - MOST_CODE_LINES} more lines"]
+    code = "\n".join(lines)
+    highlighted = Syntax(code, "python", theme="ansi_dark").highlight(code)
+    highlighted.rstrip()
+    console.print(highlighted)
+    _show_origins(console, job, reduction)
+
+    console.print()
+    if finding := reduction.diagnosis.cause or reduction.diagnosis.lead:
+        console.print(styled(("Cause: ", "bold"), f"{finding.message}."))
+        console.print(styled(("Try:   ", "bold"), f"{finding.fix}."))
+    for twin in reduction.twins:
+        console.print(
+            styled(("Passes " if twin.passes else "Fails ", "bold green" if twin.passes else "bold"), f"{twin.change}.")
+        )
+    for caveat in caveats(job, reduction):
+        console.print(styled((caveat, "yellow")))
+    beside = f" and {plural(len(written) - 1, 'file')} beside it" * (len(written) > 1)
+    effort = f"{plural(job.runner.runs, 'run')}, {time.monotonic() - job.started:.0f} s"
+    size = f"{reduction.tokens_before} tokens to {reduction.tokens_after}"
+    console.print(styled("\nWrote ", (relative(written[0]), "bold"), f"{beside}: {size}, {effort}."))
+
+
+def _show_origins(console: Console, job: Job, reduction: Reduction) -> None:
+    project, suspect = job.project, reduction.suspect
+    places = sorted({*reduction.origins[:MOST_ORIGINS], *([suspect] if suspect else [])})
+    if not places:
+        return
+    console.print(styled(("\nFrom your lines:", "bold")))
+    width = max(len(project.label(place)) for place in places)
+    for place in places:
+        label, code = project.label(place).ljust(width), project.line(place).strip()[:160]
+        if place == suspect:
+            console.print(styled(("> ", "bold red"), (label, "red"), "  ", (code, "bold")))
+        else:
+            console.print(styled("  ", (label, "dim"), "  ", code))
+    if len(reduction.origins) > MOST_ORIGINS:
+        console.print(styled((f"  and {len(reduction.origins) - MOST_ORIGINS} more, named in the file", "dim")))

@@ -1,0 +1,56 @@
+"""The `adbisect` command. Each subcommand imports its machinery only when it runs, so that --help is instant."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from adbisect import __version__
+from adbisect.cli.check import check
+from adbisect.cli.reduce import reduce
+from adbisect.model.errors import AdbisectError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except AdbisectError as error:
+            _quit(str(error), error.exit_status)
+        except KeyboardInterrupt:
+            _quit("interrupted", 130)
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            _quit(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}", 3)
+        except Exception as error:
+            if os.environ.get("ADBISECT_DEBUG"):
+                raise
+            _quit(f"internal error: {type(error).__name__}: {error}. Set ADBISECT_DEBUG=1 for the traceback", 3)
+
+
+def _quit(message: str, status: int) -> None:
+    from adbisect.inspect.text import harmless
+
+    click.echo(f"adbisect: {harmless(message)}", err=True)
+    sys.exit(status)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="adbisect")
+def adbisect() -> None:
+    """Reduce, inspect and report failing PyTorch gradients."""
+
+
+for command in (reduce, check):
+    adbisect.add_command(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    adbisect(prog_name="adbisect")

@@ -1,0 +1,124 @@
+"""Options that several commands share, and what is made of them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from adbisect.model.errors import BadInput
+
+if TYPE_CHECKING:
+    from adbisect.reducer.job import Options
+    from adbisect.runner.client import Runner, Settings
+    from adbisect.runner.project import Project
+
+KINDS = ("promotion", "uninit", "nonfinite", "inplace", "gradient", "detached")
+JSON_VERSION = 1
+Decorator = Callable[[Any], Any]
+SECONDS = click.FloatRange(0, min_open=True)
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def output_format(*formats: str) -> Decorator:
+    return click.option("--format", "output_format", type=click.Choice(formats), default=formats[0], show_default=True)
+
+
+module_flag = click.option("-m", "module", is_flag=True, help="PROGRAM is a module, as for python -m.")
+program_and_args = _together(
+    click.argument("program", type=click.Path()),
+    click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]"),
+    module_flag,
+)
+target_device = click.option("--target", type=click.Choice(["mps"]), help="Also report dtypes that this device lacks.")
+timeout = click.option("--timeout", type=SECONDS, metavar="SECONDS", help="Bound one run; a longer one is a hang.")
+steps = click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop the program after N backward passes.")
+confinement = _together(
+    click.option("--allow-write", multiple=True, type=click.Path(exists=True), help="Let runs really write here."),
+    click.option("--allow-network", is_flag=True, help="Let runs reach the network."),
+    click.option(
+        "--confinement", type=click.Choice(["overlay", "landlock", "scratch"]), envvar="ADBISECT_CONFINEMENT",
+        help="Use this level instead of the strongest that works.",
+    ),
+    click.option("--no-fork", is_flag=True, help="Start a fresh interpreter for each run, as on Windows."),
+)  # fmt: skip
+running = _together(
+    click.option("--python", metavar="PATH", help="Run the program with this interpreter."), confinement
+)
+reducing = _together(
+    click.option("--on", type=click.Choice([*KINDS, "hang"]), help="Reduce to a finding of check, or to a hang."),
+    click.option("--match", metavar="REGEX", help="Keep any message that matches, instead of the first run's."),
+    click.option(
+        "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Runs at a time.  [default: cores, at most 8]"
+    ),
+    click.option(
+        "--time-limit", type=SECONDS, metavar="SECONDS", help="Bound the whole job, and keep the best so far."
+    ),
+    timeout,
+    click.option("--no-data", is_flag=True, help="Put no value recorded from the program into the result."),
+    target_device,
+)
+
+
+def interpreter(path: str | None) -> str:
+    if path is None:
+        return sys.executable
+    found = shutil.which(path) or shutil.which(
+        "python", path=os.pathsep.join(os.path.join(path, d) for d in ("bin", "Scripts"))
+    )
+    if found is None:
+        raise BadInput(f"{path} is not an interpreter; give --python the path of a python, or of its environment")
+    return os.path.abspath(found)  # not resolved: a virtual environment's python is a link
+
+
+def settings_from(given: dict[str, Any], python: str | None) -> Settings:
+    from adbisect.runner.client import Settings
+
+    writable = tuple(map(os.path.realpath, given["allow_write"]))
+    fork = hasattr(os, "fork") and not given["no_fork"]
+    return Settings(interpreter(python), writable, given["allow_network"], given["confinement"], fork)
+
+
+def runner_for(project: Project, given: dict[str, Any]) -> Runner:
+    from adbisect.runner.client import Runner
+
+    return Runner(settings_from(given, given["python"]), project.launch, project.environment)
+
+
+def project_from(program: str, args: Sequence[str], given: dict[str, Any]) -> Project:
+    from adbisect.runner.project import open_project
+
+    return open_project(program, args, given["module"])
+
+
+def options_from(given: dict[str, Any]) -> Options:
+    from adbisect.reducer.job import Options
+
+    try:
+        re.compile(given["match"] or "")
+    except re.error as error:
+        raise BadInput(f"--match is not a regular expression: {error}") from None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Options(
+        given["on"], given["match"], given["jobs"] or min(cores, 8), given["time_limit"], given["timeout"],
+        not given["no_data"], given["target"],
+    )  # fmt: skip
+
+
+def print_json(fields: dict[str, Any]) -> None:
+    import json
+
+    click.echo(json.dumps({"version": JSON_VERSION, **fields}, indent=2).replace("##[", "#\\u0023["))

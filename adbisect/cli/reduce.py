@@ -1,0 +1,38 @@
+"""adbisect reduce"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from adbisect.cli import options
+
+
+@click.command()
+@options.program_and_args
+@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="[default: NAME.min.py]")
+@options.reducing
+@options.output_format("text", "json")
+@options.running
+def reduce(program: str, args: tuple[str, ...], output: Path | None, output_format: str, **given: Any) -> None:
+    """Shrink a failing program to a small reproducer.
+
+    PROGRAM is a script, a notebook or a pytest node id.
+    """
+    from adbisect.cli import answer, terminal
+    from adbisect.reducer import reduce as reducer
+    from adbisect.reducer.job import Job
+    from adbisect.reducer.output import check_destination
+    from adbisect.reducer.summary import reduction_json
+
+    project, wishes = options.project_from(program, args, given), options.options_from(given)
+    check_destination(project, output)
+    with options.runner_for(project, given) as runner, terminal.showing_progress() as progress:
+        job = Job(project, wishes, runner, progress)
+        with terminal.stopping_gently(job):
+            reduction = reducer.reduce(job)
+            written = reducer.write_reproducer(job, reduction.reproducer, output)
+    if output_format == "json":
+        options.print_json(reduction_json(job, reduction, written))
+    else:
+        answer.show(terminal.results(), job, reduction, written)

@@ -1,0 +1,151 @@
+"""Runs a program under the checks, and decides which findings are shown."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from pathlib import Path
+
+from adbisect.model.codec import decode
+from adbisect.model.errors import BadInput
+from adbisect.model.failure import Failure
+from adbisect.model.finding import KINDS, Finding
+from adbisect.model.places import Place
+from adbisect.runner.client import Runner
+from adbisect.runner.project import Project, relative
+from adbisect.runner.refusals import require_own_failure
+from adbisect.runner.request import Outcome
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+TARGETS = ("mps",)
+_SILENCER = re.compile(r"#\s*adbisect:\s*ignore(?:\[([^\]]*)\])?")
+
+
+@dataclass(frozen=True)
+class Config:
+    """The [tool.adbisect] table."""
+
+    ignore: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()  # globs, from the folder of pyproject.toml
+    target: str | None = None
+    folder: Path = Path()
+
+
+@dataclass
+class CheckResult:
+    findings: list[Finding]
+    failure: Failure | None = None
+    notes: list[str] = field(default_factory=list)
+    silenced: int = 0
+
+
+def read_config(start: Path) -> Config:
+    path = next((file for folder in (start, *start.parents) if (file := folder / "pyproject.toml").is_file()), None)
+    if path is None:
+        return Config()
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("adbisect", {})
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read {relative(path)}: {error}") from None
+    for key, value in table.items():
+        if key not in ("ignore", "exclude", "target"):
+            raise BadInput(
+                f"[tool.adbisect] in {relative(path)} has no setting {key}; it has ignore, exclude and target"
+            )
+        if key == "target" and value not in TARGETS:
+            raise BadInput(f"target in {relative(path)} must be one of: {', '.join(TARGETS)}")
+        if key != "target" and not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+            raise BadInput(f"{key} in {relative(path)} must be a list of strings")
+    return Config(
+        tuple(valid_kinds(table.get("ignore", ()))), tuple(table.get("exclude", ())), table.get("target"), path.parent
+    )
+
+
+def valid_kinds(kinds: Iterable[str]) -> list[str]:
+    kinds = list(kinds)
+    if unknown := [kind for kind in kinds if kind not in KINDS]:
+        raise BadInput(f"{unknown[0]} is no kind of finding; the kinds are {', '.join(KINDS)}")
+    return kinds
+
+
+def chosen_kinds(only: Sequence[str], ignore: Sequence[str], config: Config) -> list[str]:
+    """What is asked for by name outranks the configuration."""
+    dropped = {*valid_kinds(ignore), *(() if only else config.ignore)}
+    return [kind for kind in valid_kinds(only or KINDS) if kind not in dropped]
+
+
+def unsilenced(findings: list[Finding], config: Config, root: Path, line_at: Callable[[Place], str]) -> list[Finding]:
+    def silenced(finding: Finding) -> bool:
+        if finding.place is None:
+            return False
+        comment = _SILENCER.search(line_at(finding.place))
+        if comment and (comment[1] is None or finding.kind in re.split(r"[,\s]+", comment[1])):
+            return True
+        return any(fnmatch(str(root / finding.place.file), str(config.folder / glob)) for glob in config.exclude)
+
+    return [finding for finding in findings if not silenced(finding)]
+
+
+def findings_of(outcome: Outcome) -> list[Finding]:
+    """A finding is reported again when more is known about it; the last report counts."""
+    return [decode(Finding, data) for data in dict(outcome.events.get("finding", [])).values()]
+
+
+def config_of(project: Project) -> Config:
+    return read_config((project.root / (project.main or "x")).parent)
+
+
+def check_program(
+    project: Project,
+    runner: Runner,
+    only: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    target: str | None = None,
+    steps: int | None = None,
+    timeout: float | None = None,
+    echo: Callable[[str], None] | None = None,
+) -> CheckResult:
+    config = config_of(project)
+    checks = {"kinds": chosen_kinds(only, ignore, config), "target": target or config.target}
+    watched, plain = run_watched(project, runner, {"checks": checks}, steps, timeout, echo)
+    findings = findings_of(watched)
+    shown = unsilenced(findings, config, project.root, project.line)
+    notes = [*project.notes, *watched.events.get("note", []), *disagreement(watched, plain)]
+    if watched.last("stopped"):
+        notes.append(f"The run was stopped after {steps} backward {'pass' if steps == 1 else 'passes'}.")
+    return CheckResult(shown, plain.failure, notes, len(findings) - len(shown))
+
+
+def run_watched(
+    project: Project,
+    runner: Runner,
+    probes: dict[str, dict[str, object]],
+    steps: int | None,
+    timeout: float | None,
+    echo: Callable[[str], None] | None = None,
+    shared: dict[str, dict[str, object]] | None = None,
+) -> tuple[Outcome, Outcome]:
+    """Watching can hide a failure or cause one, so a second, unwatched run says whether the program fails."""
+    common = {"locate": {"stop_after": steps}, **(shared or {})}
+    runner.preload(project.libraries)
+    plain = runner.start(project.request(probes=common, timeout=timeout), echo)
+    if runner.policy.writable or runner.policy.network:  # then the two could get in each other's way
+        runner.wait([plain])
+    watched = runner.run(project.request(probes=common | probes, timeout=timeout and 5 * timeout))
+    outcomes = watched, runner.wait([plain])
+    require_own_failure(outcomes[1], project)
+    require_own_failure(replace(watched, failure=None), project)
+    return outcomes
+
+
+def disagreement(watched: Outcome, plain: Outcome) -> list[str]:
+    if watched.failure and not (plain.failure and plain.failure.same_as(watched.failure)):
+        return [f"Only the watched run ended with {watched.failure.title}, so what follows that point was not seen."]
+    if plain.failure and not watched.failure:
+        return [f"The program fails only when it is not watched, {plain.failure.where}."]
+    return []

@@ -1,0 +1,72 @@
+"""Findings, told as a compiler tells them: the line, the story, and a fix to try."""
+
+from typing import Any, Protocol
+
+from rich.text import Text
+
+from adbisect.inspect.text import styled
+from adbisect.model.failure import Failure
+from adbisect.model.finding import Finding
+from adbisect.model.places import Place
+
+
+class Sources(Protocol):
+    def line(self, place: Place) -> str: ...
+
+    def label(self, place: Place) -> str: ...
+
+    def address(self, place: Place) -> dict[str, Any]: ...
+
+
+def tell(finding: Finding, sources: Sources) -> Text:
+    circumstances = [f"{finding.phase} pass", f"step {finding.step}", *[f"{finding.count} times"] * (finding.count > 1)]
+    lines = [styled((f"{finding.kind}: ", "bold red"), (finding.message, "bold"))]
+    lines += _excerpt(finding.place, f"({', '.join(circumstances)})", sources, "red")
+    if finding.library:
+        lines.append(styled(("    = ", "blue"), f"inside {finding.library}"))
+    for clue in finding.clues:
+        if clue.place and clue.place != finding.place:
+            lines += _excerpt(clue.place, clue.text, sources, "blue")
+        else:
+            lines.append(styled(("    = ", "blue"), clue.text))
+    lines.append(styled(("    = try: ", "green"), finding.fix))
+    return Text("\n").join(lines)
+
+
+def tell_failure(failure: Failure, sources: Sources) -> Text:
+    heading = styled(("the program fails: ", "bold red"), (failure.title, "bold"))
+    return Text("\n").join([heading, *_excerpt(failure.place, f"({failure.where})", sources, "red")])
+
+
+def _excerpt(place: Place | None, remark: str, sources: Sources, colour: str) -> list[Text]:
+    if place is None:
+        return [styled(("    = ", "blue"), f"outside your files {remark}")]
+    code = sources.line(place).strip()
+    heading = styled(("  --> ", "blue"), (sources.label(place), "underline"), f" {remark}")
+    return [heading, styled(("    | ", "blue"), (code[:200], colour if colour == "red" else ""))] if code else [heading]
+
+
+def address_of(place: Place | None, sources: Sources) -> dict[str, Any]:
+    return sources.address(place) if place else {"file": None, "line": None}
+
+
+def finding_json(finding: Finding, sources: Sources) -> dict[str, Any]:
+    return {
+        "kind": finding.kind,
+        **address_of(finding.place, sources),
+        "phase": finding.phase,
+        "message": finding.message,
+        "count": finding.count,
+        "operator": finding.operator,
+        "step": finding.step,
+        "fix": finding.fix,
+        "library": finding.library and {"file": finding.library.file, "line": finding.library.line},
+        "clues": [{"text": clue.text, **address_of(clue.place, sources)} for clue in finding.clues],
+    }
+
+
+def failure_json(failure: Failure | None, sources: Sources) -> dict[str, Any] | None:
+    if failure is None:
+        return None
+    fields = ("kind", "type", "message", "phase", "operator", "pullback")
+    return {**{name: getattr(failure, name) for name in fields}, **address_of(failure.place, sources)}

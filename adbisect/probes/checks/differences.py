@@ -1,0 +1,119 @@
+"""Compares a function's gradient with finite differences along random directions. In doubt, it says nothing."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DIRECTIONS = 6
+# By the dtype in which the function really computes: the step, and the relative error that counts as wrong.
+_PRECISION = {torch.float64: (1e-6, 0.01), torch.float32: (2e-3, 0.05)}
+
+
+class Untestable(Exception):
+    """The message says why."""
+
+
+def compare(function: Callable[..., Any], args: Sequence[Any]) -> tuple[int, float] | None:
+    """The position of an argument whose gradient is wrong, and its relative error."""
+    reason = "it does not run again outside the program"
+    for dtype in _PRECISION:
+        wide = [_converted(arg, dtype) for arg in args]
+        try:
+            return _Comparison(function, wide, dtype).mismatch()
+        except Untestable as error:
+            reason = str(error)
+        except Exception:
+            continue  # it may insist on its own dtype
+    raise Untestable(reason)
+
+
+def _converted(arg: Any, dtype: torch.dtype) -> Any:
+    if isinstance(arg, Tensor) and arg.is_floating_point():
+        return arg.detach().to(dtype).requires_grad_(arg.requires_grad)
+    return arg
+
+
+class _Comparison:
+    def __init__(self, function: Callable[..., Any], args: list[Any], dtype: torch.dtype) -> None:
+        self.function, self.args, self.dtype = function, args, dtype
+        self.step, self.tolerance = _PRECISION[dtype]
+        self.generator = torch.Generator().manual_seed(0)
+        self.positions = [index for index, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
+        if any(args[index].is_complex() for index in self.positions):
+            raise Untestable("its inputs are complex")
+
+    def run(self, position: int = -1, shift: Tensor | None = None) -> list[Tensor]:
+        """The same random draws each time; and copies, in case it works in place."""
+        torch.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        args = [arg.clone() if isinstance(arg, Tensor) else arg for arg in self.args]
+        if shift is not None:
+            args[position] = args[position] + shift
+        result = self.function(*args)
+        outputs = result if isinstance(result, tuple) else (result,)
+        return [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+
+    def noise(self, like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=self.generator, dtype=self.dtype).to(like)
+
+    def mismatch(self) -> tuple[int, float] | None:
+        base = self.run()
+        if not base or not all(torch.equal(first, again) for first, again in zip(base, self.run())):
+            raise Untestable("its forward is not finite, or not the same twice")
+        inputs = [self.args[position] for position in self.positions]
+        if any(base[0].shape == each.shape and torch.equal(base[0], each) for each in inputs) and self._is_identity():
+            return None  # nobody gets this derivative wrong by accident: it is a reversal, a scaling or a clipping
+        pairs: dict[int, list[tuple[float, float]]] = {position: [] for position in self.positions}
+        for _ in range(DIRECTIONS):
+            outputs = self.run()
+            seeds = [self.noise(each) for each in outputs]
+            claimed = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, materialize_grads=True)
+            for position, gradient in zip(self.positions, claimed):
+                value = self.args[position].detach()
+                direction = self.noise(value) * (value != 0) * value.abs().mean()  # exact zeros often sit on a kink
+                slope = self._slope(position, direction, base, seeds)
+                if slope is not None:
+                    pairs[position].append((slope, float((gradient * direction).sum())))
+        if any(
+            found and not any(slope for slope, _ in found) and any(claim for _, claim in found)
+            for found in pairs.values()
+        ):
+            return None  # piecewise constant, so its backward is a straight-through estimate
+        for position, found in pairs.items():
+            if len(found) < DIRECTIONS // 2:
+                raise Untestable("its forward is not smooth at these inputs")
+            size = max(math.hypot(*column) for column in zip(*found))
+            error = math.hypot(*(slope - claim for slope, claim in found))
+            if error > self.tolerance * size:
+                return position, error / size
+        return None
+
+    def _is_identity(self) -> bool:
+        for position in self.positions:
+            shift = 1e-3 * self.noise(self.args[position])
+            if torch.equal(self.run(position, shift)[0], self.args[position] + shift):
+                return True
+        return False
+
+    def _slope(self, position: int, direction: Tensor, base: list[Tensor], seeds: list[Tensor]) -> float | None:
+        """None unless steps of two sizes, and to both sides, tell the same."""
+        slopes = []
+        for step in (self.step, -self.step, 3 * self.step, -3 * self.step):
+            moved = self.run(position, step * direction)
+            change = sum(
+                float(((after - before).detach().double() * seed).sum())
+                for after, before, seed in zip(moved, base, seeds)
+            )
+            slopes.append(change / step)
+        central = (slopes[0] + slopes[1]) / 2
+        agree = all(
+            abs(slope - central) <= self.tolerance / 2 * abs(central)
+            for slope in (*slopes[:2], (slopes[2] + slopes[3]) / 2)
+        )
+        return central if agree else None

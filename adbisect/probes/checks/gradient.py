@@ -1,0 +1,151 @@
+"""A custom backward disagrees with its forward.
+
+Each Function's first calls are noted with their inputs, and tested once the program is over, in a fork where there is
+one. So no test can disturb the run's random state or repeat its side effects.
+"""
+
+import contextlib
+import inspect
+import io
+import json
+import os
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adbisect.model.failure import node_name
+from adbisect.model.finding import Clue
+from adbisect.model.places import Place, library_name
+from adbisect.probes import private
+from adbisect.probes.checks.base import Check, Collector
+from adbisect.probes.checks.differences import Untestable, compare
+from adbisect.probes.memory import is_dense
+from adbisect.probes.operators import Site
+from adbisect.probes.tracer import FunctionCall, Tracer
+
+CALLS_FOR_EACH_LINE = 3
+LARGEST_INPUT = 1 << 24
+SECONDS_FOR_ALL_TESTS = 120
+
+
+@dataclass
+class Sample:
+    function: Any
+    args: list[Any]
+    site: Site
+    step: int
+    differentiated: bool = False
+
+
+class Gradient(Check):
+    kind = "gradient"
+
+    def __init__(self, tracer: Tracer, collector: Collector) -> None:
+        super().__init__(tracer, collector)
+        self.samples: dict[int, Sample] = {}
+        self.taken: Counter[tuple[str, Place | None]] = Counter()
+
+    def function_begins(self, call: FunctionCall) -> None:
+        if call.is_backward:
+            if call.call in self.samples:
+                self.samples[call.call].differentiated = True
+            return
+        tensors = [arg for arg in call.args if isinstance(arg, Tensor)]
+        key = (call.function.__name__, call.site.place)
+        if call.function.__module__.startswith("torch.") or self.taken[key] >= CALLS_FOR_EACH_LINE:
+            return
+        if not any(tensor.requires_grad for tensor in tensors) or not call.tracks_gradients:
+            return
+        self.taken[key] += 1
+        if private.in_transform() or not all(
+            is_dense(tensor) and tensor.numel() <= LARGEST_INPUT for tensor in tensors
+        ):
+            self.tracer.note(f"{key[0]} was not tested: its inputs are too large, or not plain tensors.")
+            return
+        args = [
+            arg.detach().clone().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg
+            for arg in call.args
+        ]
+        self.samples[call.call] = Sample(call.function, args, call.site, self.tracer.step)
+
+    def finish(self) -> None:
+        samples = [sample for sample in self.samples.values() if sample.differentiated]
+        if not samples:
+            return
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.tracer.note("Custom Functions were not tested, since they may talk to other ranks.")
+            return
+        on_cpu = all(arg.is_cpu for sample in samples for arg in sample.args if isinstance(arg, Tensor))
+        verdicts = _apart(lambda: [_test(sample) for sample in samples], on_cpu)
+        if verdicts is None:
+            self.tracer.note("The tests of custom Functions crashed or took too long.")
+        for sample, verdict in zip(samples, verdicts or ()):
+            if "untestable" in verdict:
+                self.tracer.note(f"{sample.function.__name__} was not tested: {verdict['untestable']}.")
+            elif verdict:
+                self._report(sample, **verdict)
+
+    def _report(self, sample: Sample, position: int, error: float, file: str, line: int) -> None:
+        name = node_name(sample.function.__name__)
+        own = self.tracer.user.name(file)
+        site = (
+            Site(Place(own, line), None, name)
+            if own
+            else Site(sample.site.place, Place(library_name(file), line), name)
+        )
+        parameters = [each for each in inspect.signature(sample.function.forward).parameters if each != "ctx"]
+        which = node_name(parameters[position]) if position < len(parameters) else f"argument {position}"
+        self.found(
+            site, "backward", f"{name}.backward disagrees with its forward: the gradient for {which} is off by {error:.0%}",
+            "derive this gradient again, and confirm it with torch.autograd.gradcheck in float64", step=sample.step,
+            clues=[Clue("compared with finite differences, at the inputs that this call got", sample.site.place)],
+        )  # fmt: skip
+
+
+def _test(sample: Sample) -> dict[str, Any]:
+    code = inspect.unwrap(sample.function.backward).__code__
+    exits = [code.co_firstlineno]
+
+    def note_exit(frame: Any, event: str, _: Any) -> None:
+        if event == "return" and frame.f_code is code:
+            exits.append(frame.f_lineno)
+
+    profiler = sys.getprofile()
+    sys.setprofile(note_exit)
+    try:
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]), contextlib.redirect_stdout(io.StringIO()):
+            mismatch = compare(sample.function.apply, sample.args)
+    except Untestable as reason:
+        return {"untestable": str(reason)}
+    finally:
+        sys.setprofile(profiler)
+    return (
+        {"position": mismatch[0], "error": mismatch[1], "file": code.co_filename, "line": exits[-1]} if mismatch else {}
+    )
+
+
+def _apart(work: Callable[[], Any], may_fork: bool) -> Any:
+    """The result of `work`, or None if it crashed."""
+    if not may_fork or not hasattr(os, "fork"):
+        return work()
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(SECONDS_FOR_ALL_TESTS)
+            torch.set_num_threads(1)  # the parent's thread pool did not come along
+            with open(writer, "w") as pipe:
+                json.dump(work(), pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        answer = pipe.read()
+    os.waitpid(child, 0)
+    return json.loads(answer) if answer else None

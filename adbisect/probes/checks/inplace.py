@@ -1,0 +1,222 @@
+"""A tensor is overwritten before a pullback reads it, whether or not torch notices."""
+
+import re
+import sys
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adbisect.model.failure import forward_name, node_name
+from adbisect.model.finding import Clue
+from adbisect.model.places import Place
+from adbisect.probes import engine, private
+from adbisect.probes.checks.base import Check, Collector
+from adbisect.probes.facts import dtype_name
+from adbisect.probes.memory import Geometry, checksum, is_dense, memory_of
+from adbisect.probes.operators import Op, Site, tensors_in
+from adbisect.probes.tracer import FunctionCall, Tracer
+
+MOST_READERS = 256
+MOST_WATCHED = 8
+SAMPLED_ELEMENTS = 2048
+# Their pullbacks are handed running statistics that they never look at.
+_IGNORED_OPERANDS = ("running_mean", "running_var")
+
+
+@dataclass(eq=False)
+class Overwrite:
+    site: Site
+    phase: str
+    calls: dict[int, Geometry]  # the forward calls that may have saved the storage, and their view of it
+    checksums: dict[Geometry, int]  # before the write
+
+
+@dataclass(eq=False)
+class Readers:
+    """The pullbacks that may yet read one storage."""
+
+    pending: dict[int, Geometry] = field(default_factory=dict)
+    checksums: dict[Geometry, int] = field(default_factory=dict)  # only where numpy can write unseen
+    overwrites: deque[Overwrite] = field(default_factory=lambda: deque(maxlen=4))
+
+
+class Inplace(Check):
+    kind = "inplace"
+
+    def __init__(self, tracer: Tracer, collector: Collector) -> None:
+        super().__init__(tracer, collector)
+        self.spent = bytearray()  # by forward call: its pullback has run and freed what it saved
+        self.overwritten: weakref.WeakSet[Readers] = weakref.WeakSet()
+        self.running = 0
+        self.watch = _LineWatch(self)
+
+    def before(self, op: Op) -> None:
+        signature = op.signature
+        if op.node is not None and not signature.is_view and not signature.reads_only_shape:
+            for tensor in op.inputs:
+                readers = memory_of(tensor).readers
+                if readers and (readers.overwrites or readers.checksums):
+                    self._read(op, tensor, readers)
+        for tensor in op.written if signature.written else ():
+            if (readers := memory_of(tensor).readers) and readers.pending:
+                self.log_write(tensor.untyped_storage(), readers, op.site, op.phase, op.call)
+
+    def after(self, op: Op) -> None:
+        if op.call and not op.signature.is_view:
+            for tensor in (*op.inputs, *op.outputs):
+                self._may_be_saved(tensor, op.call)
+
+    def function_ends(self, call: FunctionCall) -> None:
+        if not call.is_backward:
+            for tensor in tensors_in((*call.args, call.result)):
+                self._may_be_saved(private.unwrapped(tensor), call.call)
+
+    def _may_be_saved(self, tensor: Tensor, call: int) -> None:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return
+        memory = memory_of(tensor)
+        readers = memory.readers = memory.readers or Readers()
+        geometry = Geometry.of(tensor)
+        if memory.shared_at and is_dense(tensor):
+            self._notice_unseen_write(tensor.untyped_storage(), readers, memory.shared_at)
+            readers.checksums[geometry] = checksum(tensor)
+            self.watch.add(tensor, readers)
+        if len(readers.pending) >= MOST_READERS:
+            del readers.pending[next(iter(readers.pending))]
+        readers.pending[call] = geometry
+
+    def escapes(self, tensor: Tensor, how: str, result: Any) -> None:
+        readers = memory_of(tensor).readers
+        if how == "numpy" and readers and not readers.checksums and (live := self._unspent(readers)):
+            readers.checksums = {each: checksum(each.over(tensor.untyped_storage())) for each in set(live.values())}
+            self.watch.add(tensor, readers)
+
+    def _unspent(self, readers: Readers) -> dict[int, Geometry]:
+        return {call: view for call, view in readers.pending.items() if call >= len(self.spent) or not self.spent[call]}
+
+    def is_awaited(self, readers: Readers) -> bool:
+        return bool(readers.checksums and self._unspent(readers))
+
+    def log_write(
+        self, storage: torch.UntypedStorage, readers: Readers, site: Site, phase: str, by_call: int = 0
+    ) -> None:
+        own = (by_call, self.running if phase == "backward" else 0)  # a call may rework what it saved itself
+        calls = {call: view for call, view in self._unspent(readers).items() if call not in own}
+        if calls and storage.device.type != "meta":
+            before = {view: readers.checksums.get(view) or checksum(view.over(storage)) for view in set(calls.values())}
+            readers.overwrites.append(Overwrite(site, phase, calls, before))
+            self.overwritten.add(readers)
+        readers.pending, readers.checksums = {}, {}
+
+    def _notice_unseen_write(self, storage: torch.UntypedStorage, readers: Readers, shared_at: Site) -> None:
+        """For writes through numpy that no line was caught making: the line that shared the memory gets the blame."""
+        if any(checksum(view.over(storage)) != before for view, before in readers.checksums.items()):
+            self.log_write(storage, readers, shared_at._replace(operator="an array that shares this memory"), "forward")
+
+    def _read(self, op: Op, tensor: Tensor, readers: Readers) -> None:
+        if readers.checksums and self.running in readers.pending:
+            self._notice_unseen_write(tensor.untyped_storage(), readers, memory_of(tensor).shared_at)
+        for overwrite in readers.overwrites:
+            view = overwrite.calls.get(self.running)
+            if view is None or any(op.argument(name) is tensor for name in _IGNORED_OPERANDS):
+                continue
+            del overwrite.calls[self.running]
+            if checksum(view.over(tensor.untyped_storage())) != overwrite.checksums[view]:
+                self._report(overwrite, view, op.node, silent=True)
+
+    def node_begins(self, node: private.Node, gradients: Sequence[Any]) -> None:
+        self.running = self.tracer.forward_of(node)[0]
+        if not self.tracer.passes[-1].retains_graph:
+            self.spent.extend(bytes(max(0, self.running + 1 - len(self.spent))))
+            self.spent[self.running] = True
+
+    def pass_ends(self, call: engine.Pass) -> None:
+        self.running = self.tracer.forward_of(private.running_node())[0]
+        if "modified by an inplace operation" not in str(call.error) or call.node is None:
+            return
+        failing = self.tracer.forward_of(call.node)[0]
+        shape = re.search(r"\[([\d, ]*)\]\]", str(call.error))
+        writes = [
+            (each, each.calls[failing])
+            for readers in self.overwritten
+            for each in readers.overwrites
+            if failing in each.calls
+        ]
+        writes.sort(
+            key=lambda write: (
+                not shape or list(map(str, write[1].shape)) != re.findall(r"\d+", shape[1]),
+                str(write[0].site),
+            )
+        )
+        if writes:
+            self._report(*writes[0], call.node, silent=False)
+
+    def _report(self, overwrite: Overwrite, view: Geometry, node: private.Node, silent: bool) -> None:
+        saver = self.tracer.forward_of(node)[1]
+        name = forward_name(node_name(node.name()))
+        tensor = f"{dtype_name(view.dtype)}{list(view.shape)}"
+        outcome = "torch does not notice, and the gradient is wrong" if silent else "torch notices, and raises"
+        in_optimizer = overwrite.site.library and "optim" in overwrite.site.library.file
+        self.found(
+            overwrite.site, overwrite.phase,
+            f"{overwrite.site.operator} overwrites {tensor}, which the pullback of {name} still needs",
+            "step after the last backward pass that uses these weights, or run the forward pass again"
+            if in_optimizer else "write to a copy: clone the tensor first, or use the out-of-place form",
+            clues=[Clue(f"{name} saved it here", saver.place), Clue(f"its pullback wants it in this backward pass; {outcome}", self.tracer.pass_site.place)],
+            explains_failure=not silent,
+        )  # fmt: skip
+
+    def finish(self) -> None:
+        self.watch.stop()
+
+
+class _LineWatch:
+    """Finds the line that writes through numpy, by sampling the shared memory after each line of the user's."""
+
+    def __init__(self, check: Inplace) -> None:
+        self.check = check
+        self.watched: dict[Readers, tuple[Tensor, int]] = {}
+        self.last_line: Place | None = None
+
+    def add(self, tensor: Tensor, readers: Readers) -> None:
+        if readers in self.watched or sys.gettrace() not in (None, self._on_call):
+            return  # a debugger or a coverage tool keeps its place
+        elements = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+        sample = elements[:: max(1, len(elements) // SAMPLED_ELEMENTS)]
+        self.watched[readers] = (sample, checksum(sample))
+        if len(self.watched) > MOST_WATCHED:
+            del self.watched[next(iter(self.watched))]
+        self.last_line = self.check.tracer.site().place
+        sys.settrace(self._on_call)
+        frame: FrameType | None = sys._getframe()
+        while frame := self.check.tracer.user.frame(frame):
+            frame.f_trace, frame = self._on_line, frame.f_back
+
+    def stop(self) -> None:
+        self.watched.clear()
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        return self._on_line if self.check.tracer.user.name(frame.f_code.co_filename) else None
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        tracer = self.check.tracer
+        with tracer.aside():
+            for readers, (sample, before) in list(self.watched.items()):
+                if not self.check.is_awaited(readers):
+                    del self.watched[readers]
+                elif checksum(sample) != before:
+                    del self.watched[readers]
+                    site = Site(self.last_line, None, "a write through numpy")
+                    self.check.log_write(sample.untyped_storage(), readers, site, "forward")
+        self.last_line = tracer.user.place(frame.f_back if event == "return" else frame)
+        if not self.watched:
+            self.stop()
+        return self._on_line

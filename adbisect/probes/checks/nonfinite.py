@@ -1,0 +1,217 @@
+"""A NaN or an infinity reaches a loss or a gradient. The blame goes to the operation that first made it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adbisect.model.failure import Failure, forward_name, node_name
+from adbisect.model.finding import Clue
+from adbisect.probes import engine, private
+from adbisect.probes.checks.base import Check, Collector, inspected_values
+from adbisect.probes.facts import dtype_name
+from adbisect.probes.memory import is_dense, memory_of
+from adbisect.probes.operators import Op, Site
+from adbisect.probes.tracer import NOWHERE, Tracer
+
+_FIXES = {
+    "sqrt": "add a small epsilon under the root; its slope at 0 is infinite",
+    "acos": "clamp the operand to just inside (-1, 1); the slope at either end is infinite",
+    "asin": "clamp the operand to just inside (-1, 1); the slope at either end is infinite",
+    "log": "clamp the operand away from 0, or use log_softmax, logsigmoid or log1p",
+    "div": "keep the divisor away from 0, with an epsilon or a clamp",
+    "pow": "keep the base away from 0 and from negative values",
+    "exp": "subtract the maximum first, or use logsumexp",
+    "_softmax": "leave at least one position of each row unmasked",
+}
+_WRITES_CONSTANTS = ("lift_fresh", "scalar_tensor")
+_HAVE_POLES = ("div", "rsqrt", "log", "log2", "log10", "reciprocal", "pow")
+_PLAIN_WORDS = {"lift_fresh": "the data", "_softmax": "softmax", "_log_softmax": "log_softmax", "_to_copy": "a cast"}
+_LOWEST_HEALTHY_SCALE = 1.0
+
+
+@dataclass(eq=False)
+class Origin:
+    site: Site
+    phase: str
+    operator: str  # a pullback's name, if it was born in a built-in one
+    story: str
+    step: int
+    is_nan: bool
+    deliberate: bool = False  # an infinity that the program wrote down, such as a mask's
+    overflow: bool = False
+
+
+GARBAGE = Origin(NOWHERE, "forward", "", "", 0, True)  # from unwritten memory, which is another check's finding
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() < 2 or not is_dense(tensor):
+        return True
+    total = tensor.sum().item()  # one pass, and no temporary
+    return total - total == 0 or bool(tensor.isfinite().all())
+
+
+class Nonfinite(Check):
+    kind = "nonfinite"
+
+    def __init__(self, tracer: Tracer, collector: Collector) -> None:
+        super().__init__(tracer, collector)
+        self.latest: Origin | None = None
+        self.operands: list[tuple[Tensor, Origin | None]] = []  # of an in-place call, as they were before it
+        self.scaler: Any = None
+        self.skipped: list[tuple[Origin, str]] = []  # in the steps that a GradScaler has skipped in a row
+        self.overflowed = False
+        tracer.patches.wrap(torch.amp.GradScaler, "scale", self._scale)
+        tracer.patches.wrap(torch.amp.GradScaler, "update", self._update)
+
+    def before(self, op: Op) -> None:
+        self.operands = (
+            [(each, self._origin_of(each)) for each in op.written if memory_of(each).nonfinite]
+            if op.signature.written and self.latest
+            else []
+        )
+
+    def after(self, op: Op) -> None:
+        signature = op.signature
+        if (signature.is_view and signature.name != "lift_fresh") or signature.allocates:
+            return
+        for tensor in op.outputs or op.written:
+            if (
+                not is_finite(tensor)
+                and (memory := memory_of(tensor)).nonfinite is not GARBAGE
+                and not memory.unwritten
+            ):
+                memory.nonfinite = self._trace(op, tensor)
+
+    def _origin_of(self, tensor: Tensor) -> Origin | None:
+        memory = memory_of(tensor)
+        if memory.nonfinite is GARBAGE or memory.unwritten:
+            return GARBAGE
+        return memory.nonfinite if memory.nonfinite and not is_finite(tensor) else None
+
+    def _trace(self, op: Op, output: Tensor) -> Origin:
+        written = {id(tensor) for tensor in op.written}
+        earlier = [origin for _, origin in self.operands if origin]
+        earlier += [origin for each in op.inputs if id(each) not in written and (origin := self._origin_of(each))]
+        if GARBAGE in earlier:
+            return GARBAGE
+        is_nan = bool(output.isnan().any())
+        accidents = [origin for origin in earlier if not origin.deliberate]
+        if accidents:
+            return min(accidents, key=lambda origin: (origin.is_nan != is_nan, origin.step))
+        if earlier and not is_nan:
+            return earlier[0]
+        constants = [value for value in (*op.args, *op.kwargs.values()) if isinstance(value, float)]
+        given = op.signature.name in _WRITES_CONSTANTS or not all(map(math.isfinite, constants))
+        name = node_name(op.node.name()) if op.built_in and op.node else op.signature.name
+        unseen = any(
+            id(each) not in written and not memory_of(each).nonfinite and not is_finite(each) for each in op.inputs
+        )
+        story, overflow = _story(op, output, is_nan, given or unseen, written)
+        self.latest = Origin(
+            op.site, op.phase, name, story, self.tracer.step, is_nan, (given or unseen) and not is_nan, overflow
+        )
+        return self.latest
+
+    def pass_begins(self, call: engine.Pass) -> None:
+        for root in call.roots:
+            if isinstance(root, Tensor) and len(self.tracer.passes) == 1:
+                self._sink(private.unwrapped(root), "the loss")
+
+    def node_begins(self, node: private.Node, gradients: Sequence[Any]) -> None:
+        if self.latest and hasattr(node, "variable") and gradients[0] is not None:
+            with self.tracer.aside():
+                self._sink(gradients[0], f"the gradient of a {list(gradients[0].shape)} leaf")
+
+    def pass_ends(self, call: engine.Pass) -> None:
+        for result in call.results if self.latest and len(self.tracer.passes) == 1 else ():
+            if isinstance(result, Tensor):
+                self._sink(private.unwrapped(result), "a result of autograd.grad")
+
+    def _sink(self, tensor: Tensor, what: str) -> None:
+        origin = self._origin_of(tensor)
+        if origin is None or origin is GARBAGE:
+            return
+        if self.scaler:
+            self.overflowed = True
+            self.skipped = [*self.skipped[-7:], (origin, what)]
+        else:
+            self._report(origin, what, self.tracer.pass_site)
+
+    def _report(self, origin: Origin, what: str, where: Site, explains: bool = False) -> None:
+        name = forward_name(origin.operator) if "Backward" in origin.operator else origin.operator
+        fix = (
+            "compute this in a wider dtype, or scale the values down"
+            if origin.overflow
+            else "guard this operation's operands"
+        )
+        subject = f"the pullback of {name}" if "Backward" in origin.operator else _PLAIN_WORDS.get(name, name)
+        self.found(
+            origin.site, origin.phase, f"{subject} {origin.story}", _FIXES.get(name, fix), operator=origin.operator,
+            step=origin.step, clues=[Clue(f"it reaches {what}", where.place)], explains_failure=explains,
+        )  # fmt: skip
+
+    def failed(self, op: Op, error: Exception) -> None:
+        self.latest = next(filter(None, map(self._origin_of, op.inputs)), self.latest)
+
+    def program_fails(self, error: BaseException, failure: Failure) -> None:
+        if (
+            not failure.about_finiteness
+            and "between 0 and 1" not in failure.message
+            and "constraint" not in failure.message
+        ):
+            return
+        inspected = [value for value, _ in inspected_values(error, self.tracer.user) if isinstance(value, Tensor)]
+        origin = next(filter(None, map(self._origin_of, inspected)), self.latest)
+        if origin and origin is not GARBAGE:
+            self._report(origin, "the call that raises", Site(failure.place, None, ""), explains=True)
+
+    def _scale(self, scale: Any, scaler: Any, outputs: Any) -> Any:
+        self.scaler = scaler if scaler.is_enabled() else None
+        return scale(scaler, outputs)
+
+    def _update(self, update: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+        """Overflows that the scaler skips are how it finds its scale. They are a fault only if it never does."""
+        update(scaler, *args, **kwargs)
+        with self.tracer.aside():
+            if not self.overflowed:
+                self.skipped = []
+            elif scaler.get_scale() < _LOWEST_HEALTHY_SCALE:
+                origin, what = self.skipped[-1]
+                self._report(origin, f"{what}, and GradScaler's scale has fallen below 1", self.tracer.site())
+        self.overflowed = False
+
+    def finish(self) -> None:
+        if self.skipped and not any(origin.overflow for origin, _ in self.skipped):
+            origin, what = self.skipped[-1]
+            self._report(origin, f"{what}; no smaller scale mends that, so GradScaler skips the step", NOWHERE)
+
+
+def _has_zero(tensor: Tensor) -> bool:
+    return is_dense(tensor) and bool((tensor == 0).any())
+
+
+def _story(op: Op, output: Tensor, is_nan: bool, given: bool, written: set[int]) -> tuple[str, bool]:
+    """What came out and from which operands; and whether it merely outgrew its dtype."""
+    index = tuple((output.isnan() if is_nan else ~output.isfinite()).nonzero()[0].tolist())
+    where = f" at element {list(index)}" if index else ""
+    if given:
+        return f"brings in {output[index].item()}{where}", False
+    operands = [each for each in op.inputs if is_dense(each) and each.is_floating_point() and id(each) not in written]
+    if op.built_in and op.node:  # the pullback's own intermediates mean nothing to the user; what the call saved does
+        operands = private.saved_operands(op.node) or operands
+    values = []
+    for operand in operands:
+        try:
+            values.append(operand.broadcast_to(output.shape)[index].item())
+        except RuntimeError:
+            continue
+    cause = " and ".join(f"exactly {value}" if value in (-1, 0, 1) else f"{value:.6g}" for value in values)
+    at_pole = op.signature.name.rstrip("_") in _HAVE_POLES and any(_has_zero(each) for each in op.inputs[-1:])
+    overflow = not is_nan and not at_pole
+    result = f"overflows {dtype_name(output.dtype)}" if overflow else f"gives {output[index].item()}"
+    return f"{result}{where}" + f", from {cause}" * bool(cause), overflow

@@ -1,0 +1,131 @@
+"""A value widens without being asked to; or a dtype appears that the target device lacks."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from adbisect.model.failure import forward_name, node_name
+from adbisect.model.finding import Clue
+from adbisect.probes.checks.base import Check, Collector, describe, inside_gradcheck
+from adbisect.probes.facts import dtype_name
+from adbisect.probes.memory import memory_of
+from adbisect.probes.operators import Op, Site
+from adbisect.probes.tracer import Tracer
+
+_BITS = {
+    torch.float16: 16, torch.bfloat16: 16, torch.complex32: 16, torch.float32: 32, torch.complex64: 32,
+    torch.float64: 64, torch.complex128: 64,
+}  # fmt: skip
+_LACKS = {"mps": (torch.float64, torch.complex128)}
+_EXPLICIT = ("_to_copy", "copy_", "to")
+
+
+class Width(NamedTuple):
+    """Where a storage's precision first appeared."""
+
+    site: Site
+    promoted: bool = False  # by a fault that is already reported
+    upcast: bool = False  # by an explicit cast from a narrower float
+    autocast: bool = False
+
+
+class Promotion(Check):
+    kind = "promotion"
+
+    def __init__(self, tracer: Tracer, collector: Collector) -> None:
+        super().__init__(tracer, collector)
+        self.lacking = _LACKS.get(collector.target or "", ())
+        tracer.patches.wrap(Tensor, "__array_wrap__", self._after_numpy)
+
+    def after(self, op: Op) -> None:
+        if not op.outputs or (op.signature.is_view and op.signature.name != "lift_fresh"):
+            return
+        output = op.outputs[0]
+        bits = _BITS.get(output.dtype)
+        if bits is None:
+            return
+        width, narrow = None, None
+        for tensor in op.inputs:
+            theirs = _BITS.get(tensor.dtype, 128)
+            if (
+                theirs == bits
+                and (known := memory_of(tensor).width)
+                and (width is None or known.promoted > width.promoted)
+            ):
+                width = known
+            elif theirs < bits and (narrow is None or not narrow.dim()):
+                narrow = tensor
+        inherited = width is not None
+        if width is None:
+            width = Width(op.site, upcast=narrow is not None, autocast=self.tracer.autocasts > 0)
+        if narrow is not None and not width.promoted and self._is_fault(op, narrow, width, bits):
+            self._report(op, narrow, output, width if inherited else None)
+            width = width._replace(promoted=True)
+        elif output.dtype in self.lacking and not inherited and not inside_gradcheck():
+            self._report_lack(op, output)
+        for tensor in op.outputs:
+            memory_of(tensor).width = width
+
+    def _is_fault(self, op: Op, narrow: Tensor, width: Width, bits: int) -> bool:
+        signature = op.signature
+        if op.built_in or signature.written or signature.reads_only_shape or signature.name in _EXPLICIT:
+            return False
+        if (
+            not narrow.dim()
+            or op.argument("dtype")
+            or not any(_BITS.get(each.dtype) == bits and each.dim() for each in op.inputs)
+        ):
+            return False
+        made = memory_of(narrow).width
+        if bits == 32 and (self.tracer.autocasts or (made and made.autocast)):
+            return False
+        # A library that casts one operand up, as normalisation layers do, means the other to follow.
+        deliberate = width.upcast and op.site.library and not op.site.library.file.startswith("torch/")
+        return not deliberate and not inside_gradcheck()
+
+    def _report(self, op: Op, narrow: Tensor, output: Tensor, width: Width | None) -> None:
+        if self.collector.repeats(self.kind, op.site.place):
+            return
+        was, now = dtype_name(narrow.dtype), dtype_name(output.dtype)
+        clues = [Clue(f"the {now} operand was made here, by {_maker(width.site)}", width.site.place)] if width else []
+        if op.phase == "backward":
+            clues.append(Clue("the engine casts each gradient back to its input's dtype, so nothing else shows it"))
+        operands = " and ".join(describe(tensor) for tensor in op.inputs if tensor.dtype in _BITS)[:120]
+        self.found(
+            op.site, op.phase, f"{op.signature.name} widens {was} to {now}: its operands are {operands}",
+            f"make the {now} operand {was}, where it is made or with .to(torch.{was})", clues=clues, signature=f"{was} {now}",
+        )  # fmt: skip
+
+    def _report_lack(self, op: Op, output: Tensor) -> None:
+        dtype, name = dtype_name(output.dtype), op.signature.name
+        if op.built_in and op.node:
+            maker = f"torch's own pullback of {forward_name(node_name(op.node.name()))}"
+        else:
+            maker = (
+                "torch's own code" if op.site.library and op.site.library.file.startswith("torch/") else _maker(op.site)
+            )
+        fix = (
+            "run this call on the CPU, or use another"
+            if "torch's" in maker
+            else "make it float32 before it is a tensor"
+        )
+        message = f"{maker} makes {describe(output)}, and {self.collector.target} has no {dtype}"
+        self.found(op.site._replace(operator=name), op.phase, message, fix, signature=dtype)
+
+    def _after_numpy(self, wrap: Any, tensor: Tensor, array: Any, *args: Any, **kwargs: Any) -> Any:
+        """`tensor * ndarray` is computed by numpy, which hands the result back through here."""
+        result = wrap(tensor, array, *args, **kwargs)
+        if not self.tracer.busy and tensor.dim() and _BITS.get(tensor.dtype, 128) < _BITS.get(result.dtype, 0):
+            site, was, now = self.tracer.site("numpy"), dtype_name(tensor.dtype), dtype_name(result.dtype)
+            memory_of(result).width = Width(site, promoted=True)
+            message = f"arithmetic with a {now} ndarray widens {was} to {now}"
+            phase = "backward" if self.tracer.passes else "forward"
+            self.found(
+                site, phase, message, "convert the array with tensor.new_tensor(array)", signature=f"{was} {now}"
+            )
+        return result
+
+
+def _maker(site: Site) -> str:
+    return {"lift_fresh": "conversion from numpy or a list", "_to_copy": "a cast"}.get(site.operator, site.operator)

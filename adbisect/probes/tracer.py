@@ -1,0 +1,366 @@
+"""The one trace of operators that feeds the IR, every check and the reducer's notion of cause.
+
+Each operator is tied to the user's line, and each pullback to its forward call.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from adbisect.model.failure import Failure
+from adbisect.model.places import PACKAGE, Place, UserCode, library_name
+from adbisect.probes import engine, memory, private
+from adbisect.probes.operators import Op, Site, signature_of, tensors_in
+from adbisect.probes.patches import Patches
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS, _ENGINE, _OF_TORCH, _OF_LIBRARY, _OF_USER = range(5)
+_DETACH = torch.ops.aten.detach.default
+NOWHERE = Site(None, None, "")
+
+
+@dataclass(eq=False)
+class FunctionCall:
+    """A custom Function's forward or backward, while it runs."""
+
+    function: Any
+    args: tuple[Any, ...]
+    site: Site
+    call: int
+    is_backward: bool = False
+    tracks_gradients: bool = True
+    result: Any = None
+
+
+class Observer(engine.Listener):
+    """Each method does nothing until it is overridden. What an observer computes is not traced."""
+
+    def before(self, op: Op) -> None: ...
+
+    def after(self, op: Op) -> None: ...
+
+    def failed(self, op: Op, error: Exception) -> None: ...
+
+    def escapes(self, tensor: Tensor, how: str, result: Any) -> None:
+        """A value leaves the graph or torch, by detach, data, numpy or tolist; or with from_numpy, enters it."""
+
+    def function_begins(self, call: FunctionCall) -> None: ...
+
+    def function_ends(self, call: FunctionCall) -> None: ...
+
+    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def program_fails(self, error: BaseException, failure: Failure) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Tracer(engine.Listener):
+    def __init__(self, user: UserCode) -> None:
+        self.user = user
+        self.observers: list[Observer] = []
+        self.patches = Patches()
+        self.notes: list[str] = []  # what could not be seen
+        self.passes: list[engine.Pass] = []
+        self.functions: list[FunctionCall] = []
+        self.step = 1
+        self.autocasts = 0
+        self.optimizing = 0
+        self.busy = False
+        self._files: dict[str, tuple[int, str]] = {}
+        self._pass_sites: list[Site] = []
+        # For each autograd node, by its number: the forward call that made it, and that call's site.
+        self._first_node = private.next_node_number()
+        self._calls, self._site_numbers = array("I"), array("I")
+        self._sites: dict[Site, int] = {NOWHERE: 0}
+        self._site_list = [NOWHERE]
+        self._last_call, self._last_site = 0, NOWHERE
+        self._cloned_for_write = False
+        self._exits = contextlib.ExitStack()
+
+    def start(self, observers: Sequence[Observer]) -> None:
+        self.observers = list(observers)
+        self.hears_node_ends = any(observer.hears_node_ends for observer in observers)
+        self._before, self._after = self._listeners("before"), self._listeners("after")
+        self._node_begins = self._listeners("node_begins")
+        memory.forget_all()
+        self._patch()
+        tracer = self
+
+        class Mode(private.DispatchMode):
+            supports_higher_order_operators = True
+
+            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                if types and any(kind is not Tensor for kind in types):
+                    return NotImplemented  # the subclass runs first, and its plain operators come back here
+                if tracer.busy or func is _DETACH or not hasattr(func, "is_view"):
+                    return func(*args, **(kwargs or {}))
+                return tracer._run(func, args, kwargs or {})
+
+        # Node numbers count per thread, so a device's backward pass must stay on this one.
+        self._exits.enter_context(torch.autograd.set_multithreading_enabled(False))
+        self._exits.enter_context(Mode())
+        self._exits.callback(self.patches.undo)
+
+    def stop(self) -> None:
+        self._exits.close()
+
+    def tell(self, event: str, *details: Any) -> None:
+        if not self.busy:
+            with self.aside():
+                for observer in self.observers:
+                    getattr(observer, event)(*details)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        before, self.busy = self.busy, True
+        try:
+            with private.unobserved():
+                yield
+        finally:
+            self.busy = before
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def forward_of(self, node: private.Node | None) -> tuple[int, Site]:
+        """The call that made a node, and its site."""
+        index = private.node_number(node) - self._first_node if node is not None else -1
+        if 0 <= index < len(self._calls):
+            return self._calls[index], self._site_list[self._site_numbers[index]]
+        return 0, NOWHERE
+
+    def site(self, operator: str = "") -> Site:
+        """Where the program is now."""
+        return self._locate(sys._getframe(1), operator, private.running_node() if self.passes else None)[0]
+
+    def _listeners(self, event: str) -> list[Callable[..., None]]:
+        return [
+            getattr(each, event)
+            for each in self.observers
+            if getattr(type(each), event) is not getattr(Observer, event)
+        ]
+
+    def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature = signature_of(operator)
+        inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        node = private.running_node() if self.passes else None
+        site, built_in = self._locate(sys._getframe(2), signature.name, node)
+        call = self._claim_nodes(site, inputs, bool(signature.written))
+        op = Op(
+            operator,
+            signature,
+            args,
+            kwargs,
+            inputs,
+            site,
+            "backward" if self.passes else "forward",
+            node,
+            built_in,
+            call,
+        )
+        self.busy = True
+        try:
+            for before in self._before:
+                before(op)
+            try:
+                result = op.result = operator(*args, **kwargs)
+            except Exception as error:
+                for observer in self.observers:
+                    observer.failed(op, error)
+                raise
+            op.outputs = (
+                [result]
+                if isinstance(result, Tensor)
+                else tensors_in(result if isinstance(result, tuple) else (result,))
+            )
+            for after in self._after:
+                after(op)
+            return result
+        finally:
+            self.busy = False
+
+    def _locate(self, frame: FrameType | None, operator: str, node: private.Node | None) -> tuple[Site, bool]:
+        """Also says whether only torch's own code lies between here and the engine."""
+        library, library_kind = None, _OURS
+        while frame is not None:
+            filename = frame.f_code.co_filename
+            kind, name = self._files.get(filename) or self._classify(filename)
+            if kind == _OF_USER:
+                return Site(Place(name, frame.f_lineno), library, operator), False
+            if kind == _ENGINE and self.passes:
+                place = self.forward_of(node)[1].place or self._pass_sites[-1].place
+                return Site(place, library or self.forward_of(node)[1].library, operator), library_kind != _OF_LIBRARY
+            if kind > library_kind and kind != _ENGINE:  # a third party's frame says more than torch's own
+                library, library_kind = Place(name, frame.f_lineno), kind
+            frame = frame.f_back
+        return Site(None, library, operator), False
+
+    def _classify(self, filename: str) -> tuple[int, str]:
+        if name := self.user.name(filename):
+            kind = _OF_USER
+        elif filename == engine.__file__:
+            kind = _ENGINE
+        elif filename.startswith(_TORCH):
+            kind = _OURS if os.path.basename(filename) in ("_tensor.py", "_ops.py", "function.py") else _OF_TORCH
+        else:
+            kind = _OF_LIBRARY if "-packages" in filename and not filename.startswith(PACKAGE) else _OURS
+        found = self._files[filename] = kind, name or library_name(filename)
+        return found
+
+    def _claim_nodes(self, site: Site, inputs: list[Tensor], writes: bool) -> int:
+        """Autograd numbers a node just before its operator runs. Other new nodes belong to the operator before."""
+        unclaimed = private.next_node_number() - self._first_node - len(self._calls)
+        if unclaimed <= 0:
+            if writes and self._last_site.operator == "clone" and len(self._calls) > 1 and self._cloned_for_write:
+                self._last_call, self._last_site = self._last_call + 1, site
+                self._calls[-2], self._site_numbers[-2] = self._last_call, self._site_number(site)
+                return self._last_call
+            return self.functions[-1].call if self.functions and not self.functions[-1].is_backward else 0
+        # An in-place call that must save its operand first clones it, between its own node's birth and its run.
+        self._cloned_for_write = unclaimed > 1
+        if private.in_transform() or any(tensor.requires_grad for tensor in inputs):
+            self._settle(unclaimed - 1)
+            return self._new_call(site)
+        self._settle(unclaimed)
+        return 0
+
+    def _settle(self, count: int | None = None) -> None:
+        if count is None:
+            count = private.next_node_number() - self._first_node - len(self._calls)
+        for _ in range(count):
+            self._calls.append(self._last_call)
+            self._site_numbers.append(self._site_number(self._last_site))
+
+    def _new_call(self, site: Site) -> int:
+        self._last_call, self._last_site = self._last_call + 1, site
+        self._settle(1)
+        return self._last_call
+
+    def _site_number(self, site: Site) -> int:
+        number = self._sites.setdefault(site, len(self._sites))
+        if number == len(self._site_list):
+            self._site_list.append(site)
+        return number
+
+    def pass_begins(self, call: engine.Pass) -> None:
+        if self.busy:
+            return
+        self._settle()
+        self._pass_sites.append(self._locate(sys._getframe(2), "backward", private.running_node())[0])
+        self.passes.append(call)
+        self.tell("pass_begins", call)
+
+    @property
+    def pass_site(self) -> Site:
+        return self._pass_sites[-1]
+
+    def node_begins(self, node: private.Node, gradients: Sequence[Any]) -> None:
+        if not self.busy:
+            for listener in self._node_begins:
+                listener(node, gradients)
+
+    def node_ends(self, node: private.Node, gradients: Sequence[Any]) -> None:
+        if not self.busy:
+            for observer in self.observers:
+                observer.node_ends(node, gradients)
+
+    def pass_ends(self, call: engine.Pass) -> None:
+        if self.busy:
+            return
+        self.tell("pass_ends", call)
+        self.passes.pop()
+        self._pass_sites.pop()
+        self.step += not self.passes and call.error is None
+
+    def _patch(self) -> None:
+        patches = self.patches
+        engine.listen(patches, self)
+        patches.wrap_classmethod(private.FUNCTION_BASE, "apply", self._apply)
+        for name in ("apply", "apply_boxed"):
+            patches.wrap(private.FUNCTION_CONTEXT, name, self._backward)
+        for how in ("detach", "numpy", "tolist"):
+            patches.wrap(Tensor, how, partial(self._escape, how))
+        data = private.TENSOR_DATA
+        patches.set(Tensor, "data", property(partial(self._escape, "data", data.__get__), data.__set__))
+        patches.wrap(torch, "from_numpy", self._from_numpy)
+        patches.wrap(torch, "as_tensor", self._from_numpy)
+        patches.wrap(torch.autocast, "__enter__", partial(self._autocast, 1))
+        patches.wrap(torch.autocast, "__exit__", partial(self._autocast, -1))
+        patches.wrap(torch, "compile", self._compile)
+        patches.wrap(threading.Thread, "start", self._thread)
+        self._exits.callback(register_optimizer_step_pre_hook(partial(self._optimizer, 1)).remove)
+        self._exits.callback(register_optimizer_step_post_hook(partial(self._optimizer, -1)).remove)
+
+    def _apply(self, apply: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.busy:
+            return apply(cls, *args, **kwargs)
+        self._settle()
+        site = self.site(cls.__name__)
+        call = FunctionCall(cls, args, site, self._new_call(site), tracks_gradients=torch.is_grad_enabled())
+        return self._within(call, partial(apply, cls, *args, **kwargs))
+
+    def _backward(self, backward: Any, ctx: Any, *gradients: Any) -> Any:
+        if self.busy:
+            return backward(ctx, *gradients)
+        call, site = self.forward_of(ctx)
+        running = FunctionCall(private.function_of(ctx), gradients, site, call, is_backward=True)
+        return self._within(running, partial(backward, ctx, *gradients))
+
+    def _within(self, call: FunctionCall, run: Callable[[], Any]) -> Any:
+        self.tell("function_begins", call)
+        self.functions.append(call)
+        try:
+            call.result = run()
+        finally:
+            self.functions.pop()
+        self.tell("function_ends", call)
+        return call.result
+
+    def _escape(self, how: str, method: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = method(tensor, *args, **kwargs)
+        if not self.busy and not private.in_transform():
+            if how == "numpy":
+                memory.memory_of(tensor).shared_at = self.site("numpy")
+            self.tell("escapes", tensor, how, result)
+        return result
+
+    def _from_numpy(self, convert: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        tensor = convert(data, *args, **kwargs)
+        address = getattr(data, "__array_interface__", {}).get("data", (None,))[0]
+        if not self.busy and not private.in_transform() and address and address == tensor.data_ptr():
+            memory.memory_of(tensor).shared_at = self.site("from_numpy")
+            self.tell("escapes", tensor, "from_numpy", data)
+        return tensor
+
+    def _autocast(self, change: int, method: Any, manager: Any, *args: Any) -> Any:
+        self.autocasts += change * private.autocast_is_on(manager)
+        return method(manager, *args)
+
+    def _compile(self, compile_: Any, model: Any = None, **options: Any) -> Any:
+        if sys._getframe(2).f_code.co_filename.startswith(_TORCH):
+            return compile_(model, **options)
+        self.note("Code under torch.compile ran eagerly; what the compiler makes of it was not seen.")
+        return (lambda later: later) if model is None else model
+
+    def _thread(self, start: Any, thread: threading.Thread) -> None:
+        if self.user.name(sys._getframe(2).f_code.co_filename):
+            self.note("The program starts threads; operators that run in them were not seen.")
+        start(thread)
+
+    def _optimizer(self, change: int, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.optimizing += change
+        if change < 0:  # after the step, by which time a closure has run
+            self.tell("optimizer_steps", optimizer)

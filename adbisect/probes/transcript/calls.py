@@ -1,0 +1,186 @@
+"""Records plain calls: those that a function mode sees, and the utilities that should stay in one piece."""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from adbisect.probes import engine, private
+from adbisect.probes.patches import Patches
+from adbisect.probes.transcript import callbacks, objects, spelling
+from adbisect.probes.transcript.hints import assigned_names
+from adbisect.probes.transcript.scribe import Scribe
+from adbisect.probes.transcript.spelling import Unwritable
+
+_SAYS_NOTHING = {
+    "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "__repr__", "__hash__",
+    "__format__", "_set_grad_enabled", "device", "shape", "dtype", "ndim", "requires_grad", "is_leaf", "grad_fn",
+    "is_sparse", "is_cuda", "layout", "is_nested", "untyped_storage", "data_ptr", "__reduce_ex__",
+}  # fmt: skip
+_IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|div|pow|and|or|xor|floordiv|mod)__")
+_EFFECTS = {"backward", "retain_grad", "__setitem__"}
+_UTILITIES = {
+    "torch.nn.utils": "clip_grad_norm_ clip_grad_value_ weight_norm spectral_norm remove_weight_norm vector_to_parameters",
+    "torch.nn.utils.parametrizations": "weight_norm spectral_norm orthogonal",
+    "torch.nn.utils.prune": "l1_unstructured random_unstructured ln_structured identity",
+    "torch.nn.utils.rnn": "pack_padded_sequence pad_packed_sequence pack_sequence pad_sequence",
+    "torch.nn.init": "xavier_uniform_ xavier_normal_ kaiming_normal_ trunc_normal_ orthogonal_ zeros_ ones_",
+    "torch.nn.grad": "conv1d_input conv1d_weight conv2d_input conv2d_weight conv3d_input conv3d_weight",
+    "torch.autograd.forward_ad": "make_dual unpack_dual",
+    "torch.distributions": "kl_divergence",
+    "torch": "manual_seed",
+}
+
+
+def install(scribe: Scribe, patches: Patches) -> None:
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name = getattr(func, "__name__", "")
+            accessed = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+            if not scribe.listening or accessed in _SAYS_NOTHING:
+                return func(*args, **(kwargs or {}))
+            with scribe.paused():
+                return _record(scribe, func, name, args, kwargs or {})
+
+    class Counter(engine.Listener):
+        depth = 0
+
+        def pass_begins(self, call: engine.Pass) -> None:
+            self.depth += 1
+
+        def pass_ends(self, call: engine.Pass) -> None:
+            self.depth -= 1
+            scribe.backward_passes += call.error is None and not self.depth
+
+    scribe.mode = Mode()
+    engine.listen(patches, Counter())
+    for module, names in _UTILITIES.items():
+        for name in names.split():
+            patches.wrap(importlib.import_module(module), name, partial(_utility, scribe, f"{module}.{name}"))
+    patches.wrap(torch.nn.Parameter, "__new__", partial(_parameter, scribe))
+    # Workers fill a batch where no mode sees it, so a batch counts as an input.
+    patches.wrap(*private.FETCH_BATCH, partial(_unrecorded, scribe))
+    for owner, name in ((torch.utils.data.DataLoader, "__iter__"), (torch, "load"), (torch, "save")):
+        patches.wrap(owner, name, partial(_unrecorded, scribe))
+
+
+def _record(scribe: Scribe, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    run = partial(func, *args, **kwargs)
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        return callbacks.register_hook(scribe, func, name, *args)
+    try:
+        code = _spell(scribe, func, name, args, kwargs)
+    except Unwritable:
+        return _as_input(scribe, run())
+    in_place = bool(_IN_PLACE.fullmatch(name))
+    effect = in_place or name in _EFFECTS or name == "__set__" or kwargs.get("inplace") or kwargs.get("out") is not None
+    before = scribe.scope.own(args[0]) if args else None
+    hint = func.__self__.__name__ if name == "__get__" else _role_of(name)
+    if in_place and args and isinstance(args[0], Tensor):
+        hint = scribe.spell(args[0]).rpartition("__")[0]
+    result = scribe.record(code, run, hint, "effect" if effect else "value")
+    if name == "__bool__":
+        scribe.last_truth = (scribe.spell(args[0]), result, scribe.statement(""))
+    if before and result is args[0] and not effect:  # a conversion that had nothing to do
+        scribe.scope.known[id(result)] = before
+    return result
+
+
+def _spell(scribe: Scribe, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> str:
+    if name == "__get__":
+        return f"{scribe.spell(args[0])}.{func.__self__.__name__}"
+    if name == "__set__":
+        return f"{scribe.spell(args[0])}.{func.__self__.__name__} = {scribe.spell(args[1])}"
+    if name in ("__getitem__", "__setitem__"):
+        value = f" = {scribe.spell(args[2])}" if args[2:] else ""
+        return f"{scribe.spell(args[0])}[{_index(scribe, args[1])}]{value}"
+    if name == "__deepcopy__":
+        args = args[:1]
+    if name in ("tensor", "as_tensor", "new_tensor") and not any(map(torch.is_tensor, private.leaves(args[-1:]))):
+        if len(private.leaves(args)) > 16 or hasattr(args[-1] if args else None, "shape"):
+            raise Unwritable  # data, which is better kept as a recorded value
+    return scribe.spell_call(spelling.qualified_name(func), args, _without_defaults(func, kwargs))
+
+
+def _without_defaults(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """torch's Python functions pass every keyword on to a mode, given or not."""
+    code = getattr(func, "__code__", None)
+    if not kwargs or code is None:
+        return kwargs
+    defaults = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(func.__defaults__ or ())))
+    defaults |= func.__kwdefaults__ or {}
+    if func.__name__ == "grad" and kwargs.get("retain_graph") == kwargs.get("create_graph"):
+        defaults["retain_graph"] = kwargs.get("retain_graph")
+    defaults |= {"allow_unused": False, "inputs": None} if func.__name__ in ("grad", "backward") else {}
+    return {
+        key: value
+        for key, value in kwargs.items()
+        if key not in defaults or type(value) is not type(defaults[key]) or value != defaults[key]
+    }
+
+
+def _index(scribe: Scribe, index: Any) -> str:
+    def part(item: Any) -> str:
+        if not isinstance(item, slice):
+            return scribe.spell(item)
+        bounds = ["" if bound is None else scribe.spell(bound) for bound in (item.start, item.stop, item.step)]
+        return ":".join(bounds if bounds[2] else bounds[:2])
+
+    return ", ".join(map(part, index)) if isinstance(index, tuple) and index else part(index)
+
+
+def _role_of(name: str) -> str:
+    """A name for a result that the program did not name."""
+    roles = {
+        "loss": ("loss", "entropy"), "gradients": ("grad",), "attended": ("attention",), "weights": ("softmax",),
+        "total": ("sum", "add"), "product": ("mul", "mm"), "pieces": ("chunk", "split", "unbind"),
+        "part": ("getitem",), "buffer": ("empty",), "x": ("rand", "ones", "zeros", "tensor", "full"),
+    }  # fmt: skip
+    return next((role for role, words in roles.items() if any(word in name for word in words)), "out")
+
+
+def _as_input(scribe: Scribe, result: Any) -> Any:
+    if isinstance(result, Tensor) and not scribe.scope.find(result):
+        scribe.take_as_input(result, next(iter(assigned_names(sys._getframe())), "") or "x")
+    return result
+
+
+def _utility(scribe: Scribe, callee: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not scribe.listening:
+        return function(*args, **kwargs)
+    args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
+    with scribe.paused():
+        try:
+            code = scribe.spell_call(callee, args, kwargs)
+        except Unwritable:
+            code = None
+        if code:
+            role = "setting" if "seed" in callee else "effect" if callee.endswith("_") else "value"
+            result = scribe.record(
+                code, partial(function, *args, **kwargs), "layer" if "norm" in callee else "out", role
+            )
+            if isinstance(result, torch.nn.Module):
+                objects.learn_members(scribe, result)
+            return result
+    return function(*args, **kwargs)
+
+
+def _parameter(scribe: Scribe, new: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    if not scribe.listening or cls is not torch.nn.Parameter:
+        return new(cls, *args, **kwargs)
+    with scribe.paused():
+        code = scribe.spell_call("torch.nn.Parameter", args, kwargs)
+        return scribe.record(code, partial(new, cls, *args, **kwargs), "weight")
+
+
+def _unrecorded(scribe: Scribe, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not scribe.listening:
+        return function(*args, **kwargs)
+    with scribe.paused():
+        return function(*args, **kwargs)

@@ -1,0 +1,81 @@
+"""Records each use of a custom autograd Function as a class whose methods hold what that use ran."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import Function
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+from adbisect.model.transcript import Statement
+from adbisect.probes import private
+from adbisect.probes.patches import Patches
+from adbisect.probes.transcript import spelling
+from adbisect.probes.transcript.callbacks import Callback, spell_or_none
+from adbisect.probes.transcript.scribe import Scribe
+
+_METHODS = ("forward", "setup_context", "backward", "jvp")
+_CONTEXT_METHODS = (
+    "save_for_backward",
+    "save_for_forward",
+    "mark_dirty",
+    "mark_non_differentiable",
+    "set_materialize_grads",
+)
+_ONCE_DIFFERENTIABLE = once_differentiable(lambda: None).__code__
+
+
+def install(scribe: Scribe, patches: Patches) -> None:
+    patches.wrap_classmethod(Function, "apply", partial(_apply, scribe))
+    for name in _CONTEXT_METHODS:
+        patches.wrap(FunctionCtx, name, partial(_context_method, scribe, name))
+    patches.set(private.FUNCTION_CONTEXT, "saved_tensors", property(partial(_saved_tensors, scribe)))
+
+
+def _apply(scribe: Scribe, apply: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if not scribe.listening:
+        return apply(cls, *args, **kwargs)
+    with scribe.paused():
+        if cls.__module__.startswith("torch."):  # a made-up copy of torch's own Function would mislead
+            return apply(cls, *args, **kwargs)
+        name = scribe.fresh(cls.__name__).replace(cls.__name__.strip("_"), cls.__name__, 1)
+        definition = Statement(f"class {name}(torch.autograd.Function):", name, "definition")
+        if cls.generate_vmap_rule:
+            definition.body.append(Statement("generate_vmap_rule = True", role="effect"))
+        methods = _record_methods(scribe, cls, definition)
+        recording = type(cls)(cls.__name__, (cls,), {**methods, "__module__": cls.__module__})
+        code = spelling.call(f"{name}.apply", [spell_or_none(scribe, each) for each in (*args, *kwargs.values())], {})
+        return scribe.record(code, partial(apply, recording, *args, **kwargs), "out", definitions=[definition])
+
+
+def _record_methods(scribe: Scribe, cls: Any, definition: Statement) -> dict[str, Any]:
+    methods, fills_context = {}, None
+    for name in _METHODS:
+        function = getattr(cls, name)
+        if function is getattr(Function, name):
+            continue
+        once = getattr(function, "__code__", None) is _ONCE_DIFFERENTIABLE
+        callback = Callback(scribe, function.__wrapped__ if once else function, name, method=True)
+        if name in ("forward", "setup_context"):
+            fills_context = callback.scope
+        else:
+            callback.scope.forward = fills_context
+        callback.decorators = "@staticmethod\n" + "@torch.autograd.function.once_differentiable\n" * once
+        definition.body.append(callback.definition)
+        methods[name] = staticmethod(once_differentiable(callback.wrapper) if once else callback.wrapper)
+    return methods
+
+
+def _context_method(scribe: Scribe, name: str, method: Any, ctx: Any, *args: Any) -> Any:
+    if not scribe.listening or not scribe.scope.in_function:
+        return method(ctx, *args)
+    with scribe.paused():
+        return scribe.record(scribe.spell_call(f"ctx.{name}", args, {}), partial(method, ctx, *args), "", "effect")
+
+
+def _saved_tensors(scribe: Scribe, ctx: Any) -> tuple[torch.Tensor, ...]:
+    unpack = partial(private.SAVED_TENSORS.__get__, ctx)
+    if not scribe.listening or not scribe.scope.in_function:
+        return tuple(unpack())
+    with scribe.paused():
+        return tuple(scribe.record("ctx.saved_tensors", unpack, "saved"))

@@ -1,0 +1,221 @@
+"""Records torch's own layers, optimizers and distributions as the objects that the user made.
+
+Containers and the user's modules leave no trace: only what they call does.
+"""
+
+import copy
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from adbisect.probes import facts, private
+from adbisect.probes.patches import Patches
+from adbisect.probes.transcript.callbacks import Callback
+from adbisect.probes.transcript.scribe import Scribe
+from adbisect.probes.transcript.spelling import Unwritable
+
+_CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_METHODS = {
+    "value": ("sample", "rsample", "log_prob", "entropy", "scale"),
+    "effect": ("step", "zero_grad", "add_param_group", "unscale_", "update"),
+}
+_CONVERSIONS = {"float16": "half()", "float32": "float()", "float64": "double()", "bfloat16": "bfloat16()"}
+
+
+class _Layer:
+    """What the transcript believes about a layer."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.training = layer.training
+        self.tensors = _tensors(layer)
+        self.home = _home(layer)
+
+
+_layers: weakref.WeakKeyDictionary[nn.Module, _Layer] = weakref.WeakKeyDictionary()
+
+
+def install(scribe: Scribe, patches: Patches, open_layers: bool) -> None:
+    families: list[tuple[Any, type]] = [
+        (nn, nn.Module), (torch.optim, torch.optim.Optimizer), (torch.distributions, torch.distributions.Distribution),
+        (torch.amp, torch.amp.GradScaler),
+    ]  # fmt: skip
+    for namespace, base in families:
+        for name, cls in list(vars(namespace).items()):
+            if not isinstance(cls, type) or not issubclass(cls, base) or cls in (*_CONTAINERS, nn.DataParallel):
+                continue
+            patches.wrap(cls, "__init__", partial(_construct, scribe, f"{namespace.__name__}.{name}", cls))
+            for role, methods in _METHODS.items():
+                for method in methods:
+                    if callable(vars(cls).get(method)):
+                        patches.wrap(cls, method, partial(_method, scribe, method, role))
+    if open_layers:
+        patches.set(nn.functional, "has_torch_function", lambda _: False)  # lets the mode see inside attention
+    else:
+        patches.wrap(*private.CALL_MODULE, partial(_call_layer, scribe))
+    patches.wrap(*private.CONVERT_MODULE, partial(_convert, scribe))
+    patches.wrap(nn.Module, "__setattr__", partial(_set_attribute, scribe))
+    for method in ("register_full_backward_hook", "register_backward_hook", "register_full_backward_pre_hook"):
+        patches.wrap(nn.Module, method, partial(_method, scribe, method, "effect"))
+    patches.wrap(copy, "_reconstruct", partial(_copy_layer, scribe))
+
+
+def learn_members(scribe: Scribe, layer: nn.Module) -> None:
+    """Names a layer's tensors and sublayers by their way from the layer."""
+    _layers[layer] = _Layer(layer)
+    for name, tensor in private.own_tensors(layer).items():
+        scribe.scope.learn(tensor, whole=weakref.ref(layer), path=f".{name}", hint=name)
+    for name, child in layer.named_children():
+        scribe.scope.learn(
+            child, whole=weakref.ref(layer), path=f"[{name}]" if name.isdigit() else f".{name}", hint=name
+        )
+        learn_members(scribe, child)
+
+
+def _tensors(layer: nn.Module) -> dict[str, int]:
+    return {
+        f"{path}.{name}".lstrip("."): id(tensor)
+        for path, module in layer.named_modules()
+        for name, tensor in private.own_tensors(module).items()
+    }
+
+
+def _home(layer: nn.Module) -> tuple[str, str] | None:
+    tensors = (tensor for module in layer.modules() for tensor in private.own_tensors(module).values())
+    first = next((tensor for tensor in tensors if tensor.dtype.is_floating_point), None)
+    return None if first is None else (facts.dtype_name(first.dtype), first.device.type)
+
+
+def _knows(scribe: Scribe, thing: Any) -> bool:
+    return scribe.listening and scribe.scope.find(thing) is not None
+
+
+def _listed(value: Any) -> Any:
+    """Iterators of parameters can be read only once, and the transcript must read them too."""
+    if isinstance(value, Iterator):
+        value = list(value)
+    if type(value) is dict:
+        return {key: _listed(item) for key, item in value.items()}
+    return [_listed(item) for item in value] if type(value) is list else value
+
+
+def _construct(scribe: Scribe, callee: str, cls: type, initialise: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    if scribe.listening and type(self) is cls:
+        args, kwargs = tuple(map(_listed, args)), _listed(kwargs)
+        with scribe.paused():
+            try:
+                code = scribe.spell_call(callee, args, kwargs)
+            except Unwritable:
+                return initialise(self, *args, **kwargs)  # type: ignore[no-any-return]
+            hint = "optimizer" if "optim" in callee else re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
+            scribe.record(code, lambda: initialise(self, *args, **kwargs) or self, re.sub(r"\dd$", "", hint))
+            if isinstance(self, nn.Module):
+                learn_members(scribe, self)
+    else:
+        initialise(self, *args, **kwargs)
+
+
+def _method(scribe: Scribe, name: str, role: str, method: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _knows(scribe, self):
+        return method(self, *args, **kwargs)
+    args = tuple(map(_listed, args))
+    with scribe.paused():
+        function = kwargs.pop("closure", None) or (args[0] if args and callable(args[0]) else None)
+        if function:
+            callback = Callback(scribe, function)
+            code, run = f"{scribe.spell(self)}.{name}({callback.name})", partial(method, self, callback.wrapper)
+            return scribe.record(code, run, "loss", role, [callback.definition])
+        run = partial(method, self, *args, **kwargs)
+        try:
+            code = scribe.spell_call(f".{name}", (self, *args), kwargs)
+        except Unwritable:
+            return run()
+        return scribe.record(code, run, name, role)
+
+
+def _call_layer(scribe: Scribe, call: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if _knows(scribe, layer) and layer in _layers and _is_torch_alone(layer):
+        with scribe.paused():
+            try:
+                code = _spell_layer_call(scribe, layer, args, kwargs)
+            except Unwritable:
+                code = None
+            if code:
+                hint = "loss" if "Loss" in type(layer).__name__ else "out"
+                role = "effect" if getattr(layer, "inplace", False) else "value"
+                return scribe.record(code, partial(call, layer, *args, **kwargs), hint, role)
+    return call(layer, *args, **kwargs)
+
+
+def _is_torch_alone(layer: nn.Module) -> bool:
+    """Whether a call of the layer runs none of the user's code."""
+    parts = [part for module in layer.modules() for part in (module, module.forward, *private.forward_hooks(module))]
+    return all((getattr(part, "__module__", None) or "").startswith("torch.") for part in parts)
+
+
+def _spell_layer_call(scribe: Scribe, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
+    believed = _layers[layer]
+    if layer.training != believed.training:
+        believed.training = layer.training
+        _rebind(scribe, layer, "train()" if layer.training else "eval()")
+    swapped = {
+        name: private.own_tensors(layer.get_submodule(name.rpartition(".")[0]))[name.rpartition(".")[2]]
+        for name, tensor in _tensors(layer).items()
+        if believed.tensors.get(name) != tensor
+    }
+    if swapped:
+        return scribe.spell_call(
+            "torch.func.functional_call", [layer, swapped, args, *([kwargs] if kwargs else [])], {}
+        )
+    return scribe.spell_call(scribe.spell(layer), args, kwargs)
+
+
+def _rebind(scribe: Scribe, layer: nn.Module, call: str) -> None:
+    name = scribe.spell(layer)
+    scribe.bind(layer, scribe.write(f"{name}.{call}", hint=name.rpartition("__")[0]))
+
+
+def _convert(scribe: Scribe, convert: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not scribe.listening:
+        return convert(module, *args, **kwargs)
+    with scribe.paused():
+        result = convert(module, *args, **kwargs)
+        for layer in module.modules():
+            if layer in _layers and scribe.scope.find(layer):
+                before, now = _layers[layer].home, _home(layer)
+                if before and now and before[0] != now[0]:
+                    _rebind(scribe, layer, _CONVERSIONS.get(now[0], f"to(torch.{now[0]})"))
+                if before and now and before[1] != now[1] and before[1] != "meta":
+                    _rebind(scribe, layer, f"to({now[1]!r})")
+                training = _layers[layer].training
+                learn_members(scribe, layer)
+                _layers[layer].training = training
+        return result
+
+
+def _set_attribute(scribe: Scribe, assign: Callable[..., None], layer: nn.Module, name: str, value: Any) -> None:
+    if name == "training" or name.startswith("_") or not _knows(scribe, layer) or layer not in _layers:
+        return assign(layer, name, value)
+    with scribe.paused():
+        try:
+            code = f"{scribe.spell(layer)}.{name} = {scribe.spell(value)}"
+        except Unwritable:
+            return assign(layer, name, value)
+        scribe.record(code, partial(assign, layer, name, value), "", "effect")
+        _layers[layer].tensors = _tensors(layer)
+
+
+def _copy_layer(
+    scribe: Scribe, reconstruct: Callable[..., Any], thing: Any, memo: Any, *args: Any, **kwargs: Any
+) -> Any:
+    run = partial(reconstruct, thing, memo, *args, **kwargs)
+    if memo is None or not isinstance(thing, nn.Module) or not _knows(scribe, thing):
+        return run()
+    with scribe.paused():
+        twin = scribe.record(f"copy.deepcopy({scribe.spell(thing)})", run, "copied")
+        learn_members(scribe, twin)
+        return twin

@@ -1,0 +1,94 @@
+"""How torch's functions and plain values are written in Python."""
+
+import enum
+import math
+import types
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional
+
+from adbisect.probes.private import Operator
+
+
+class Unwritable(Exception):
+    """A value that no short expression gives."""
+
+
+_NAMESPACES = ("nn.functional", "autograd", "linalg", "fft", "special", "sparse", "nn.init", "nested")
+_BINARY = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@", "pow": "**", "floordiv": "//",
+    "mod": "%", "and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}  # fmt: skip
+_UNARY = {"neg": "-{}", "__invert__": "~{}", "__deepcopy__": "copy.deepcopy({})", "__array__": "np.asarray({})"}
+_UNARY |= {f"__{builtin}__": builtin + "({})" for builtin in ("bool", "int", "float", "len", "abs")}
+
+
+@cache
+def qualified_name(function: Any) -> str:
+    """`torch.linalg.norm` for a function, and `.norm` for a method of Tensor."""
+    name = getattr(function, "__name__", "")
+    if getattr(torch.Tensor, name, None) is function or getattr(function, "__qualname__", "").startswith("Tensor"):
+        return f".{name}"
+    if getattr(torch, name, None) is function and not name.startswith("conv"):
+        return f"torch.{name}"
+    for path in _NAMESPACES:
+        for public, member in vars(_namespace(path)).items():
+            if member is function and not public.startswith("_"):
+                return f"torch.{path}.{public}"
+    if getattr(torch, name, None) is function:
+        return f"torch.{name}"
+    if _is_operator(function):
+        return f"torch.ops.{function}"
+    raise Unwritable
+
+
+def _is_operator(function: Operator) -> bool:
+    return type(function).__name__.startswith("OpOverload") and str(function).startswith("aten.")
+
+
+def _namespace(path: str) -> Any:
+    found = torch
+    for part in path.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def call(callee: str, args: list[str], kwargs: dict[str, str]) -> str:
+    """A call as a person writes it: with operators for the methods that have one."""
+    listed = [*args, *(f"{key}={value}" for key, value in kwargs.items())]
+    if not callee.startswith("."):
+        return f"{callee}({', '.join(listed)})"
+    method, bare = callee[1:], callee[1:].strip("_")
+    if method in _UNARY:
+        return _UNARY[method].format(args[0])
+    if len(args) == 2 and not kwargs and (method.startswith("__") or not method.endswith("_")):
+        if bare in _BINARY:
+            return f"({args[0]}) {_BINARY[bare]} ({args[1]})"
+        if method.startswith("__r") and bare[1:] in _BINARY:
+            return f"({args[1]}) {_BINARY[bare[1:]]} ({args[0]})"
+    return f"{args[0]}{callee}({', '.join(listed[1:])})"
+
+
+def constant(value: Any) -> str:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return "torch.nan" if math.isnan(value) else "-torch.inf" if value < 0 else "torch.inf"
+    if value is Ellipsis:
+        return "..."
+    if type(value) in (type(None), bool, int, float, complex, str):
+        return repr(value)
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return str(value)
+    if isinstance(value, torch.device):
+        return repr(value.type if not value.index else str(value))
+    if isinstance(value, enum.Enum):
+        return constant(value.value)
+    if value in (float, int, bool) if isinstance(value, type) else False:
+        return str(value.__name__)
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType) and qualified_name(value)[0] != ".":
+        return qualified_name(value)
+    raise Unwritable

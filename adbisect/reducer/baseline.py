@@ -1,0 +1,121 @@
+"""The first run: how the program fails, and under which conditions it does so again."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from adbisect.inspect.checking import findings_of
+from adbisect.model.errors import BadInput, DoesNotFail
+from adbisect.model.failure import Failure
+from adbisect.model.finding import KINDS, Finding
+from adbisect.reducer.job import Job
+from adbisect.runner.refusals import require_own_failure
+from adbisect.runner.request import Outcome
+
+HANG_TIMEOUT = 30.0
+MOST_SEEDS = 24
+CONFIDENCE = 0.95
+
+
+@dataclass
+class Baseline:
+    failure: Failure
+    outcome: Outcome
+    run: dict[str, Any]  # options of a Request that make it fail
+    finding: Finding | None = None  # where that is the subject
+    tries: int = 1
+    survey: dict[str, Any] = field(default_factory=dict)
+
+
+def first_run(job: Job) -> Baseline:
+    options = job.options
+    timeout = options.timeout or (HANG_TIMEOUT if options.on == "hang" else None)
+    run: dict[str, Any] = {"seed": 0, "timeout": timeout}
+    probes: dict[str, dict[str, Any]] = {"locate": {}}
+    if options.on in KINDS:
+        probes["checks"] = {"kinds": [options.on], "target": options.target}
+
+    def attempt(**changes: Any) -> Outcome:
+        run.update(changes)
+        echo = job.observer.program_output if job.runner.runs == 0 else None
+        outcome = job.runner.run(job.project.request(probes=probes, survey=True, **run), echo)
+        require_own_failure(outcome, job.project)
+        return outcome
+
+    outcome = attempt()
+    if options.on in KINDS:
+        return _for_finding(job, outcome, run)
+    if outcome.failure is None and outcome.last("unseeded"):
+        outcome = _search_seeds(job, outcome, run)
+    if outcome.failure is None:  # it may need its threads, or a torch that was imported after its own set-up
+        outcome = attempt(fresh=True, all_threads=True, seed=0)
+        if outcome.failure and outcome.last("unseeded") is None:
+            job.observer.note("The failure needs a fresh interpreter, so each run costs seconds.")
+    if outcome.failure and outcome.failure.kind == "exit":
+        again = attempt(swallowed=True)
+        outcome, run["swallowed"] = (
+            (again, True) if again.failure and again.failure.kind == "exception" else (outcome, False)
+        )
+    failure = outcome.failure
+    name = job.project.main or job.project.launch.entry
+    if failure is None:
+        raise DoesNotFail(f"{name} does not fail. For faults that raise nothing, try: adbisect check {name}")
+    if failure.kind == "hang" and options.on != "hang":
+        raise BadInput(
+            f"{name} was still running after {timeout:g} s; raise --timeout, or pass --on hang if that is the bug"
+        )
+    if options.on == "hang" and failure.kind != "hang":
+        raise DoesNotFail(f"{name} does not hang; it ends with {failure.title}")
+    if options.match and not failure.same_as(failure, options.match):
+        raise BadInput(f"--match does not match the failure, which is: {failure.title}")
+    baseline = Baseline(failure, outcome, run, survey=outcome.last("survey", {}))
+    if "entropy" in (outcome.last("unseeded") or ()):
+        _measure_rate(job, baseline)
+    return baseline
+
+
+def _for_finding(job: Job, outcome: Outcome, run: dict[str, Any]) -> Baseline:
+    match = job.options.match
+    findings = [each for each in findings_of(outcome) if not match or re.search(match, each.message)]
+    if not findings:
+        raise DoesNotFail(
+            f"adbisect check reports no {job.options.on} finding{' that --match matches' * bool(match)} here"
+        )
+    found = findings[0]
+    failure = Failure(
+        "finding", found.kind, found.message, found.phase, found.operator, frames=(found.place,) if found.place else (),
+        backward_passes=found.step - 1,
+    )  # fmt: skip
+    return Baseline(failure, outcome, run, found, survey=outcome.last("survey", {}))
+
+
+def _search_seeds(job: Job, passing: Outcome, run: dict[str, Any]) -> Outcome:
+    """The program draws random numbers that it never seeded, so another seed may fail."""
+    job.stage = "trying seeds"
+    most = MOST_SEEDS if passing.seconds < 2 else MOST_SEEDS // 3
+    for first in range(1, most, job.options.jobs):
+        seeds = range(first, min(most, first + job.options.jobs))
+        requests = [job.project.request(probes={"locate": {}}, survey=True, **run | {"seed": seed}) for seed in seeds]
+        for seed, outcome in zip(seeds, job.runner.run_all(requests, job.options.jobs)):
+            if outcome.failure:
+                require_own_failure(outcome, job.project)
+                job.observer.note(f"The failure is flaky: it first shows with seed {seed}, which is now pinned.")
+                run["seed"] = seed
+                return outcome
+    job.observer.note(f"The program passed with {most} different seeds.")
+    return passing
+
+
+def _measure_rate(job: Job, baseline: Baseline) -> None:
+    """For randomness that no seed reaches: each candidate gets enough tries to fail."""
+    request = job.project.request(probes={"locate": {}}, **baseline.run)
+    outcomes = job.runner.run_all([request] * (8 if baseline.outcome.seconds < 2 else 2), job.options.jobs)
+    failed = 1 + sum(bool(each.failure and baseline.failure.same_as(each.failure)) for each in outcomes)
+    if failed <= len(outcomes):
+        rate = failed / (len(outcomes) + 2)  # a little below what was seen, since the sample is small
+        baseline.tries = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - rate))
+        job.observer.note(
+            f"No seed pins the failure: {failed} of {len(outcomes) + 1} runs show it. "
+            f"Each candidate gets {baseline.tries} tries, for {CONFIDENCE:.0%} confidence."
+        )

@@ -1,0 +1,84 @@
+"""Why the program fails: the finding that explains it, and the remedies that get it past."""
+
+import re
+from dataclasses import dataclass, field
+
+from adbisect.inspect.checking import findings_of
+from adbisect.model.failure import Failure
+from adbisect.model.finding import Finding
+from adbisect.reducer.baseline import Baseline
+from adbisect.reducer.formulas import is_disagreement
+from adbisect.reducer.job import Job
+from adbisect.reducer.oracle import PASSES_BEYOND
+from adbisect.reducer.twins import Remedy, remedies_for
+from adbisect.runner.request import Outcome, Request
+
+_EXPLAINED_BY = [
+    (r"modified by an inplace", ["inplace"]),
+    (r"does not require grad and|not have been used in the graph|\.grad is|'NoneType'|assertIsNotNone", ["detached"]),
+    (r"GradcheckError", ["gradient"]),
+    (r"same dtype|scalar type|should be the same|Found dtype|float64", ["promotion"]),
+    (r"between 0 and 1|satisfy the constraint|SIGSEGV|SIGABRT|SIGBUS", ["nonfinite", "uninit"]),
+]
+
+
+@dataclass
+class Diagnosis:
+    cause: Finding | None = None  # a reproducer must keep it
+    lead: Finding | None = None  # it comes before a crash, but a reproducer of the crash can do without
+    cures: list[Remedy] = field(default_factory=list)
+    tried: list[Remedy] = field(default_factory=list)
+    behind: Failure | None = None
+
+    @property
+    def gates(self) -> tuple[Remedy, ...]:
+        sharp = [remedy for remedy in self.cures if not remedy.blunt]
+        return tuple(dict.fromkeys([*sharp[:1], *(remedy for remedy in sharp if remedy.validates)]))
+
+
+def explaining_request(job: Job, baseline: Baseline) -> Request | None:
+    """A run under the checks that could explain this failure, if any could."""
+    failure = baseline.failure
+    evidence = f"{failure.title} {failure.message} {failure.condition}"
+    kinds = [kind for pattern, found in _EXPLAINED_BY if re.search(pattern, evidence) for kind in found]
+    kinds += ["nonfinite", "uninit"] * failure.about_finiteness + ["gradient"] * is_disagreement(failure)
+    if baseline.finding or not kinds:
+        return None
+    limit = {"stop_after": failure.backward_passes + 1}
+    return job.project.request(probes={"locate": limit, "checks": {"kinds": sorted(set(kinds))}}, **baseline.run)
+
+
+def explain(baseline: Baseline, checked: Outcome | None) -> Diagnosis:
+    if checked is None:
+        return Diagnosis(baseline.finding)
+    findings = findings_of(checked)
+    relevant = [each for each in findings if each.explains_failure or each.kind not in ("inplace", "detached")]
+    relevant.sort(key=lambda each: (each.explains_failure, each.kind == "uninit"))
+    best = relevant[-1] if relevant else None
+    return Diagnosis(lead=best) if baseline.failure.kind == "signal" else Diagnosis(best)
+
+
+def find_cures(job: Job, baseline: Baseline, diagnosis: Diagnosis, source: str) -> None:
+    failure = baseline.failure
+    if failure.kind in ("finding", "hang", "exit"):
+        return
+    diagnosis.tried = remedies_for(failure, diagnosis.cause, diagnosis.lead, source)
+    requests = [remedied_request(job, baseline, remedy) for remedy in diagnosis.tried]
+    for remedy, outcome in zip(diagnosis.tried, job.runner.run_all(requests, job.options.jobs)):
+        if gets_past(failure, outcome):
+            diagnosis.cures.append(remedy)
+            if len(diagnosis.cures) == 1:
+                diagnosis.behind = outcome.failure
+
+
+def remedied_request(job: Job, baseline: Baseline, remedy: Remedy) -> Request:
+    probes = {"locate": {"stop_after": baseline.failure.backward_passes + PASSES_BEYOND}, "remedies": remedy.probe}
+    return job.project.request(probes=probes, **baseline.run | {"timeout": 10 * baseline.outcome.seconds + 30})
+
+
+def gets_past(failure: Failure, outcome: Outcome) -> bool:
+    """Whether a run ended well, or met another error only after a further backward pass."""
+    later = outcome.failure
+    if later is None:
+        return not outcome.last("internal")
+    return later.kind == "exception" and not failure.same_as(later) and later.backward_passes > failure.backward_passes

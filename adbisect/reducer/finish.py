@@ -1,0 +1,128 @@
+"""From the best candidate to the files that are handed over, run as the user will run them."""
+
+import ast
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from adbisect.inspect.checking import findings_of
+from adbisect.model.failure import Failure
+from adbisect.model.header import Header, comment, gist
+from adbisect.model.places import Place
+from adbisect.reducer import syntax
+from adbisect.reducer.baseline import Baseline
+from adbisect.reducer.job import Job
+from adbisect.reducer.naming import with_plain_names
+from adbisect.reducer.oracle import Standard
+from adbisect.reducer.program import Program
+from adbisect.reducer.render import render
+from adbisect.runner.request import Outcome, Request
+
+MOST_ATTEMPTS = 5
+OTHER_SEEDS = 6
+_SEEDING = {"random": "random.seed({})", "numpy": "np.random.seed({})", "torch": "torch.manual_seed({})"}
+_IMPORTS = {"random": "import random", "numpy": "import numpy as np", "torch": "import torch"}
+
+
+@dataclass
+class Reproducer:
+    program: Program
+    texts: dict[str, str]
+    failure: Failure  # as the fresh interpreter showed it
+    failed: int = 1  # in so many of `runs` runs with different seeds
+    runs: int = 1
+
+
+class Finisher:
+    def __init__(self, job: Job, baseline: Baseline, standard: Standard, clean: Callable[[str], str]) -> None:
+        self.job, self.baseline, self.standard, self.clean = job, baseline, standard, clean
+
+    def first_verified(self, programs: list[Program]) -> Reproducer | None:
+        """Preloading can hide a missing import, so a refusal here sends us back, ever further, to earlier programs."""
+        indices = dict.fromkeys(
+            [0, *(min(3**n, len(programs) - 1) for n in range(MOST_ATTEMPTS - 2)), len(programs) - 1]
+        )
+        for program in [programs[index] for index in indices if programs]:
+            if reproducer := self._verified(with_plain_names(program) if program.flat else program):
+                return reproducer
+        return None
+
+    def _verified(self, program: Program) -> Reproducer | None:
+        standard, runner, jobs = self.standard, self.job.runner, self.job.options.jobs
+        trial = runner.run(self._request(program, survey=True))
+        if not self._shows(program, trial):
+            return None
+        failed = runs = 1
+        if unseeded := trial.last("unseeded") or standard.tries > 1:
+            failed, runs = self._rate(program)
+            if failed < runs and unseeded is not True:
+                program = _seeded(program, unseeded, standard.run["seed"])
+                failed, runs = self._rate(program)
+        tries = standard.tries if failed < runs else 1
+        texts = {file: self.clean(text) for file, text in render(program, self._label).items()}
+        entry = program.launch.entry
+        texts[entry] = self.clean(self._header(trial, tries)) + texts[entry]
+        cold = replace(self._request(program, fresh=True, seed=None, all_threads=True), files=texts, memory=None)
+        if self.baseline.failure.kind != "hang":
+            cold = replace(cold, timeout=(cold.timeout or 0) + 120)
+        for _ in range(0, tries, jobs):
+            for outcome in runner.run_all([cold] * min(jobs, tries), jobs):
+                if self._shows(program, outcome, placed=False):
+                    return Reproducer(program, texts, outcome.failure or self.baseline.failure, failed, runs)
+        return None
+
+    def _label(self, place: Place) -> str:
+        return self.job.project.label(place, short=True)
+
+    def _request(self, program: Program, **options: object) -> Request:
+        make = self.standard.request if self.standard.failure else self.standard.check_request
+        return make(program, **options)
+
+    def _shows(self, program: Program, outcome: Outcome, placed: bool = True) -> bool:
+        standard = replace(self.standard, same_values=False)
+        if not placed:  # formatting has moved the lines
+            standard = replace(standard, sites=frozenset(), cause_sites=frozenset())
+        return standard.shows_failure(program, outcome) and bool(
+            standard.failure or standard.shows_cause(program, outcome)
+        )
+
+    def _rate(self, program: Program) -> tuple[int, int]:
+        requests = [
+            self._request(program, seed=1000 + seed) for seed in range(OTHER_SEEDS * min(self.standard.tries, 3))
+        ]
+        outcomes = self.job.runner.run_all(requests, self.job.options.jobs)
+        return sum(self._shows(program, outcome) for outcome in outcomes), len(outcomes)
+
+    def _header(self, trial: Outcome, tries: int) -> str:
+        options, survey = self.job.options, trial.last("survey") or self.baseline.survey
+        versions = f"Python {survey.get('python')}" + f", torch {survey.get('torch')}" * bool(survey.get("torch"))
+        failure = trial.failure or self.baseline.failure
+        if failure.kind == "finding":
+            failure = replace(failure, message=next(each.message for each in findings_of(trial)))
+            target = f" --target {options.target}" if options.target else ""
+            story = f"Nothing is raised. To see it: adbisect check --only {failure.type}{target} FILE."
+        else:
+            verb = {"signal": "Crashes", "hang": "Hangs", "exit": "Exits"}.get(failure.kind, "Raised")
+            story = f"{verb} {failure.where}."
+        is_assertion = failure.condition is not None
+        header = Header(
+            failure.type, failure.kind, "" if is_assertion or failure.kind == "finding" else gist(failure.message),
+            failure.phase, failure.pullback, is_assertion, options.match, options.target,
+            self.standard.run["timeout"] if failure.kind == "hang" else None, tries,
+        )  # fmt: skip
+        return "\n".join(
+            [comment(failure.title), comment(f"{story} {versions}." if survey else story), header.line(), ""]
+        )
+
+
+def _seeded(program: Program, generators: list[str], seed: int) -> Program:
+    body = program.tree.body
+    present = set(map(ast.unparse, body))
+    wanted = [name for name in _SEEDING if name in generators]
+    imports = [_IMPORTS[name] for name in wanted if _IMPORTS[name] not in present]
+    lines = [*imports, *(_SEEDING[name].format(seed) for name in wanted)]
+    start = next(
+        (index for index, node in enumerate(body) if not re.match("import |from ", ast.unparse(node))), len(body)
+    )
+    tree = ast.Module([*body[:start], *map(syntax.statement, lines), *body[start:]], [])
+    return replace(program, trees=program.trees | {program.launch.entry: tree})

@@ -1,0 +1,156 @@
+"""Data flow in a transcript, and the tidying that follows each edit of one."""
+
+import ast
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from adbisect.model.transcript import VARIABLE, TensorFacts
+from adbisect.reducer import syntax
+from adbisect.reducer.leaves import leaf_of
+from adbisect.reducer.program import Program
+
+_IMPORTS = {"copy": "import copy", "math": "import math", "np": "import numpy as np", "torch": "import torch"}
+_SUBMODULES = {"checkpoint": "torch.utils.checkpoint", "prune": "torch.nn.utils.prune"}  # not loaded by `import torch`
+_ONLY_IF_USED = ("value", "part", "input", "definition")
+METHODS = ("forward", "setup_context", "backward", "jvp")
+
+
+class Flow:
+    def __init__(self, program: Program, facts: Mapping[str, TensorFacts]) -> None:
+        self.program, self._facts = program, facts
+        self.statements = list(program.statements())
+        self.position = {node: index for index, node in enumerate(self.statements)}
+        self.definition = {name: node for node in self.statements if (name := syntax.target_of(node))}
+        self.owner: dict[ast.stmt, ast.FunctionDef] = {}  # the innermost function around a statement
+        for node in self.statements:
+            if isinstance(node, ast.FunctionDef):
+                self.owner |= dict.fromkeys(syntax.statements(node), node)
+                self.definition |= {parameter.arg: node for parameter in node.args.args}
+
+    def facts(self, name: str) -> TensorFacts | None:
+        """None for what is not a tensor."""
+        value = getattr(self.definition.get(name), "value", None)
+        if leaf := leaf_of(value):
+            known = self._facts.get(name, TensorFacts("", ()))
+            return replace(known, dtype=leaf.dtype, shape=leaf.shape, requires_grad=leaf.requires_grad, node=None)
+        if name not in self._facts and value and syntax.callee(value) == "sum":
+            operand = self.facts(syntax.names_read(value)[0])
+            return operand and TensorFacts(operand.dtype, (), operand.requires_grad, operand.device, "SumBackward0")
+        return self._facts.get(name)
+
+    def elements(self, name: str) -> int:
+        facts = self.facts(name)
+        return math.prod(facts.shape) if facts else 0
+
+    def reads(self, node: ast.AST) -> list[str]:
+        return [name for name in dict.fromkeys(syntax.names_read(node)) if name in self.definition and name != "ctx"]
+
+    def ancestors(self, names: Iterable[str]) -> list[str]:
+        """All that `names` are computed from, themselves included, in the program's order. Callbacks stay closed."""
+        found = list(dict.fromkeys(names))
+        seen = set(found)
+        for name in found:
+            if isinstance(node := self.definition.get(name), ast.Assign):
+                fresh = [read for read in self.reads(node) if read not in seen]
+                found += fresh
+                seen.update(fresh)
+        return sorted(
+            (name for name in found if name in self.definition), key=lambda n: self.position[self.definition[n]]
+        )
+
+    def computed(self) -> list[tuple[str, ast.Assign, TensorFacts]]:
+        """The tensors that a pass may do away with, last first."""
+        return [
+            (name, node, facts)
+            for node in reversed(self.statements)
+            if isinstance(node, ast.Assign) and not syntax.marks(node).pinned
+            if (name := syntax.target_of(node)) and (facts := self.facts(name))
+        ]
+
+    def is_visible(self, name: str, at: ast.stmt) -> bool:
+        node = self.definition[name]
+        is_parameter = isinstance(node, ast.FunctionDef) and node.name != name
+        home: ast.stmt | None = node if is_parameter else self.owner.get(node)
+        return self.position[node] < self.position[at] and (home is None or at in self._inside(home))
+
+    def _inside(self, node: ast.stmt) -> set[ast.stmt]:
+        return set(syntax.statements(node))
+
+    def outermost(self, node: ast.stmt) -> ast.stmt:
+        return next(top for top in reversed(self.program.tree.body) if self.position[top] <= self.position[node])
+
+    def fresh(self, hint: str) -> str:
+        numbers = [int(name.rpartition("__")[2]) for name in self.definition if VARIABLE.fullmatch(name)]
+        return f"{hint}__0{max(numbers, default=0) + 1}"  # no recorded name starts with a zero
+
+    def edited(self, edits: syntax.Edits, renamed: Mapping[str, ast.expr] | None = None) -> Program | None:
+        """The program after `edits`, without what they left unused. None if a callback stops using its input."""
+        tree = syntax.rewrite(self.program.tree, edits)
+        result = with_tree(self.program, syntax.substitute(tree, renamed) if renamed else tree)
+        if self._connected:
+            after = Flow(result, self._facts)
+            surviving = {syntax.identity(node) for node in after.statements if isinstance(node, ast.FunctionDef)}
+            if self._connected & surviving - after._connected:
+                return None
+        return result
+
+    @cached_property
+    def _connected(self) -> set[int]:
+        """The callbacks whose result depends on an argument: a pullback that ignores its gradient is another bug."""
+        return {
+            syntax.identity(function)
+            for function in self.statements
+            if isinstance(function, ast.FunctionDef) and isinstance(function.body[-1], ast.Return)
+            if self._depends(function)
+        }
+
+    def _depends(self, function: ast.FunctionDef) -> bool:
+        reached = {parameter.arg for parameter in function.args.args} - {"ctx"}
+        for node in function.body[:-1] + [inner for node in function.body[:-1] for inner in syntax.statements(node)]:
+            if not reached.isdisjoint(syntax.names_read(node)):
+                written = node.targets[0] if isinstance(node, ast.Assign) else node
+                reached.update([syntax.target_of(node) or ""], syntax.names_read(written)[:1])
+        return not reached.isdisjoint(syntax.names_read(function.body[-1]))
+
+
+def with_tree(program: Program, tree: ast.Module) -> Program:
+    """Drops dead statements from a transcript and gives it the imports that it needs."""
+    while edits := _dead(tree):
+        tree = syntax.rewrite(tree, edits)
+    body = [node for node in tree.body if not isinstance(node, ast.Import | ast.Pass)]
+    read = syntax.read_counts(body)
+    imports = [line for name, line in _IMPORTS.items() if read[name]]
+    calls = {syntax.callee(node) for each in syntax.statements(tree) for node in [getattr(each, "value", each)]}
+    text = " ".join(ast.unparse(node) for node in body) if len(body) < 40 else " ".join(calls)
+    imports += [f"import {module}" for word, module in _SUBMODULES.items() if re.search(rf"\b{word}\b", text)]
+    return replace(program, trees={program.launch.entry: ast.Module([*map(syntax.statement, imports), *body], [])})
+
+
+def _dead(tree: ast.Module) -> dict[ast.AST, syntax.Replacement]:
+    read = syntax.read_counts(tree.body)
+    nodes = list(syntax.statements(tree))
+    stashed = {
+        part.attr
+        for node in nodes if isinstance(node, ast.FunctionDef)
+        for part in ast.walk(node) if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Load)
+    }  # fmt: skip
+    edits: dict[ast.AST, syntax.Replacement] = {}
+    for node in reversed(nodes):
+        name, role = syntax.target_of(node), syntax.marks(node).role
+        written = node.targets[0] if isinstance(node, ast.Assign) else None
+        if (isinstance(node, ast.With) and isinstance(node.body[0], ast.Pass)) or (isinstance(written, ast.Attribute) and VARIABLE.fullmatch(written.attr) and written.attr not in stashed):
+            edits[node] = None
+        elif name and VARIABLE.fullmatch(name) and not read[name]:
+            if role in _ONLY_IF_USED:
+                edits[node] = None
+                read.subtract(syntax.names_read(node))
+            elif isinstance(node, ast.Assign):
+                edits[node] = syntax.in_place_of(node, ast.Expr(node.value))
+    return edits
+
+
+def assignment(name: str, value: ast.expr, marks: syntax.Marks) -> ast.Assign:
+    return syntax.changed(ast.Assign([ast.Name(name, ast.Store())], value), marks=marks, lineno=0)

@@ -1,0 +1,89 @@
+"""Pins the statements whose meaning is the failure. Any edit of them would make a new bug with the old message."""
+
+import ast
+import re
+
+from adbisect.model.assertions import assertion_at, statements_at
+from adbisect.model.failure import Failure
+from adbisect.reducer import syntax
+from adbisect.reducer.flow import Flow
+from adbisect.reducer.leaves import leaf_of
+from adbisect.reducer.program import Program
+from adbisect.reducer.search import Knowledge
+
+_COMPARISON = re.compile(r"close|equal|approx|allclose|\bdist\b|[\w)\]] - \w.*<|[\w)\]] == [a-z_]", re.IGNORECASE)
+_CREATION = re.compile(r"rand.*|ones|zeros|full|tensor|arange|linspace|Parameter")
+
+
+def is_disagreement(failure: Failure) -> bool:
+    """Whether two computations were meant to agree."""
+    return bool(_COMPARISON.search(failure.condition or "")) and failure.inspected != "non-finite"
+
+
+def pin_source(program: Program, knowledge: Knowledge) -> Program:
+    """`program` must be as it was parsed, since its nodes are found by line."""
+    failure, cause = knowledge.failure, knowledge.cause
+    pinned: list[ast.stmt] = []
+    if failure.condition is not None and failure.place and failure.place.file in program.trees:
+        tree = program.trees[failure.place.file]
+        pinned += [node for node in [assertion_at(tree, failure.place.line)] if node]
+        pinned += statements_at(tree, failure.place.line)[-1:]
+    if cause and cause.kind == "gradient" and cause.place and cause.place.file in program.trees:
+        classes = [
+            node
+            for node in statements_at(program.trees[cause.place.file], cause.place.line)
+            if isinstance(node, ast.ClassDef)
+        ]
+        pinned += [inner for node in classes[-1:] for inner in syntax.statements(node)]
+    return _pinned(program, pinned + _fills_with_nan(program, knowledge))
+
+
+def pin_transcript(program: Program, knowledge: Knowledge) -> Program:
+    flow, cause = Flow(program, knowledge.facts), knowledge.cause
+    pinned = _fills_with_nan(program, knowledge)
+    if cause and cause.kind == "gradient":
+        for node in flow.statements:
+            inside = list(syntax.statements(node)) if isinstance(node, ast.ClassDef) else []
+            if any(cause.place in syntax.marks(each).origins for each in inside):
+                pinned += [each for each in inside if not isinstance(each, ast.FunctionDef)]
+    elif knowledge.failure.type == "GradcheckError":
+        pinned += [node for node in flow.owner if not isinstance(node, ast.FunctionDef)]
+    elif is_disagreement(knowledge.failure):
+        pinned += _differing(flow)
+    return _pinned(program, pinned)
+
+
+def _differing(flow: Flow) -> list[ast.stmt]:
+    """What only one side of a comparison is computed from, and every effect that may have set a side up."""
+    sides = [set(flow.ancestors([name])) for name in flow.reads(flow.program.tree.body[-1]) if flow.facts(name)]
+    effects = [node for node in flow.statements if _acts(node)]
+    has_effects = any(syntax.marks(node).role == "effect" for node in effects)
+    shared = set.intersection(*sides) if len(sides) > 1 and not has_effects else set()
+    formulas = [
+        node for node in flow.statements
+        if isinstance(node, ast.Assign | ast.Return | ast.With) and syntax.target_of(node) not in shared
+        if not leaf_of(value := getattr(node, "value", node)) and not _CREATION.fullmatch(syntax.callee(value))
+    ]  # fmt: skip
+    return [*formulas, *effects]
+
+
+def _acts(node: ast.stmt) -> bool:
+    """A value that was kept only for the random numbers that it draws does not count."""
+    text = ast.unparse(node)
+    writes = re.search(r"[^_]_\(|\.(backward|step|zero_grad|register_\w+)\(|manual_seed|^\w+[.\[].* = ", text)
+    return syntax.marks(node).role in ("effect", "setting") and bool(writes)
+
+
+def _fills_with_nan(program: Program, knowledge: Knowledge) -> list[ast.stmt]:
+    """Deterministic mode makes unwritten memory NaN. Without it, the failure would be left to chance."""
+    if not knowledge.cause or knowledge.cause.kind != "uninit":
+        return []
+    return [
+        node
+        for node in program.statements()
+        if syntax.callee(getattr(node, "value", node)) == "use_deterministic_algorithms"
+    ]
+
+
+def _pinned(program: Program, nodes: list[ast.stmt]) -> Program:
+    return program.edited({node: syntax.marked(node, pinned=True) for node in nodes})

@@ -1,0 +1,180 @@
+"""Runs candidates, several at a time, and says which of them fail the same way for the same reason."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from adbisect.inspect.checking import findings_of
+from adbisect.model.failure import Failure, headline
+from adbisect.model.finding import Finding
+from adbisect.model.places import Place
+from adbisect.reducer.gate import Candidate
+from adbisect.reducer.program import Program
+from adbisect.reducer.twins import Remedy
+from adbisect.runner.client import Run, Runner
+from adbisect.runner.request import Outcome, Request
+
+PASSES_BEYOND = 3  # how far a remedied run goes past the failure, to show that it got past and what comes next
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a candidate must show."""
+
+    failure: Failure | None  # None where the subject is a finding in a run that passes
+    sites: frozenset[Place] = frozenset()  # the failing statement must come from one of these
+    match: str | None = None
+    same_values: bool = False  # the failing condition must read what it read at first
+    cause: Finding | None = None
+    cause_sites: frozenset[Place] = frozenset()
+    remedies: tuple[Remedy, ...] = ()
+    behind: Failure | None = None  # the second error, which a remedied run may meet
+    tries: int = 1  # for a failure that no seed pins
+    target: str | None = None
+    run: dict[str, Any] = field(default_factory=dict)  # options of each Request
+
+    def request(self, program: Program, **options: Any) -> Request:
+        probes = {"locate": {}, **options.pop("probes", {})}
+        return program.request(**{**self.run, "probes": probes, **options})
+
+    def check_request(self, program: Program, **options: Any) -> Request:
+        assert self.cause
+        kinds = ["nonfinite", "uninit"] if self.cause.kind == "nonfinite" else [self.cause.kind]
+        return self.request(program, probes={"checks": {"kinds": kinds, "target": self.target}}, **options)
+
+    def shows_failure(self, program: Program, outcome: Outcome) -> bool:
+        wanted, found = self.failure, outcome.failure
+        if wanted is None or found is None:
+            return wanted is found
+        if not wanted.same_as(found, self.match) or outcome.last("refusal raised"):
+            return False
+        if wanted.condition is not None:
+            finite = (wanted.inspected == "non-finite") == (found.inspected == "non-finite")
+            differentiated = bool(found.backward_passes) >= bool(wanted.backward_passes)
+            if not finite or (self.same_values and not (differentiated and wanted.inspected == found.inspected)):
+                return False
+        return not self.sites or not self.sites.isdisjoint(program.origins_at(found.place))
+
+    def shows_cause(self, program: Program, outcome: Outcome) -> bool:
+        wanted = self.cause
+        assert wanted
+        return any(
+            (found.kind, found.phase, found.operator, found.signature) == (wanted.kind, wanted.phase, wanted.operator, wanted.signature)
+            and (not self.cause_sites or not self.cause_sites.isdisjoint(program.origins_at(found.place)))
+            for found in findings_of(outcome)
+        )  # fmt: skip
+
+    def is_cured(self, outcome: Outcome) -> bool:
+        return outcome.failure is None or bool(self.behind and self.behind.same_as(outcome.failure))
+
+
+@dataclass(eq=False)
+class _Step:
+    request: Request
+    holds: Callable[[Outcome], bool]
+    run: Run | None = None
+
+
+@dataclass(eq=False)
+class _Trial:
+    candidate: Candidate
+    steps: list[_Step]
+    tries_left: int
+    failure: Failure | None = None
+    reproduced: bool = False
+    verdict: bool | None = None
+
+
+class RunningOracle:
+    def __init__(self, runner: Runner, standard: Standard, jobs: int) -> None:
+        self.runner, self.standard, self.jobs = runner, standard, jobs
+        self.latest = standard.failure  # as the best program shows it
+
+    def __call__(self, candidates: Iterator[Candidate]) -> Generator[bool, None, None]:
+        trials: deque[_Trial] = deque()
+        try:
+            while True:
+                self._fill(trials, candidates)
+                if not trials:
+                    return
+                if trials[0].verdict is None:
+                    self.runner.wait([step.run for trial in trials for step in trial.steps if step.run])
+                    for trial in trials:
+                        self._advance(trial)
+                while trials and (verdict := trials[0].verdict) is not None:
+                    done = trials.popleft()
+                    self.latest = done.failure if verdict else self.latest
+                    yield verdict
+        finally:
+            for trial in trials:
+                self._abandon(trial)
+
+    def _fill(self, trials: deque[_Trial], candidates: Iterator[Candidate]) -> None:
+        """Earlier candidates get the free slots first, and nothing is begun behind one that is likely to win."""
+        while sum(bool(step.run) for trial in trials for step in trial.steps) < self.jobs:
+            if idle := [step for trial in trials for step in trial.steps if not step.run]:
+                idle[0].run = self.runner.start(idle[0].request)
+            elif any(trial.reproduced and trial.verdict is not False for trial in trials):
+                return
+            elif candidate := next(candidates, None):
+                trials.append(_Trial(candidate, [self._first_step(candidate)], self.standard.tries))
+            else:
+                return
+
+    def _first_step(self, candidate: Candidate) -> _Step:
+        standard, program = self.standard, candidate.program
+        if standard.failure is None:
+            request = standard.check_request(program)
+            return _Step(request, lambda outcome: not outcome.failure and standard.shows_cause(program, outcome))
+
+        def holds(outcome: Outcome) -> bool:
+            return standard.shows_failure(program, outcome) and (
+                candidate.resizes or self._keeps_sizes(outcome.failure)
+            )
+
+        return _Step(standard.request(program), holds)
+
+    def _keeps_sizes(self, found: Failure | None) -> bool:
+        """Almost any careless edit makes some mismatch of shapes, which is not the user's."""
+        before = self.latest
+        if not before or not found or not before.about_sizes or self.standard.match:
+            return True
+        return re.findall(r"\d+", headline(before.title)) == re.findall(r"\d+", headline(found.title))
+
+    def _controls(self, trial: _Trial) -> list[_Step]:
+        standard, program = self.standard, trial.candidate.program
+        if trial.failure is None:
+            return []
+        steps = []
+        limit = {"stop_after": trial.failure.backward_passes + PASSES_BEYOND}
+        for remedy in standard.remedies:
+            request = standard.request(program, probes={"locate": limit, "remedies": remedy.probe})
+            steps.append(_Step(request, standard.is_cured))
+        if standard.cause:
+            steps.append(_Step(standard.check_request(program), lambda outcome: standard.shows_cause(program, outcome)))
+        return steps
+
+    def _advance(self, trial: _Trial) -> None:
+        for step in list(trial.steps):
+            outcome = step.run and step.run.outcome
+            if not outcome or trial.verdict is not None:
+                continue
+            trial.steps.remove(step)
+            if step.holds(outcome):
+                if not trial.reproduced:
+                    trial.reproduced, trial.failure = True, outcome.failure
+                    trial.steps = self._controls(trial)
+                trial.verdict = None if trial.steps else True
+            elif not trial.reproduced and trial.tries_left > 1 and outcome.failure is None:
+                trial.tries_left -= 1
+                trial.steps = [replace(step, run=None)]
+            else:
+                self._abandon(trial)
+
+    def _abandon(self, trial: _Trial) -> None:
+        for step in trial.steps:
+            if step.run:
+                self.runner.cancel(step.run)
+        trial.steps, trial.verdict = [], False

@@ -1,0 +1,97 @@
+"""Uses an earlier value in the place of a computed one."""
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from adbisect.reducer import syntax
+from adbisect.reducer.flow import Flow
+from adbisect.reducer.gate import Proposal
+from adbisect.reducer.leaves import leaf_of
+from adbisect.reducer.passes.callbacks import without_parameter
+from adbisect.reducer.program import Program
+from adbisect.reducer.search import Knowledge
+
+
+def bypass_alike(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    """By an ancestor of the same shape and dtype, distant ones first."""
+    flow = Flow(program, knowledge.facts)
+    for name, node, facts in flow.computed():
+        if _holds_fault(flow, name, knowledge):
+            continue
+        alike = [
+            other
+            for other in flow.ancestors(flow.reads(node))
+            if (theirs := flow.facts(other)) and (theirs.shape, theirs.dtype) == (facts.shape, facts.dtype)
+            if theirs.requires_grad >= facts.requires_grad or node in flow.owner
+        ]
+        strides = [alike[-(len(alike) >> power)] for power in range(len(alike).bit_length())]
+        for other in dict.fromkeys([*strides, *(read for read in flow.reads(node) if read in alike)]):
+            yield _bypass(flow, name, other)
+
+
+def bypass_any(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    """By any operand. Once sizes are small, most shapes broadcast."""
+    flow = Flow(program, knowledge.facts)
+    for node in reversed(flow.statements):
+        name = syntax.target_of(node)
+        if (
+            not name
+            or not isinstance(node, ast.Assign)
+            or syntax.marks(node).pinned
+            or _holds_fault(flow, name, knowledge)
+        ):
+            continue
+        if flow.facts(name):
+            direct = flow.reads(node)
+            through = [deeper for read in direct if not flow.facts(read) for deeper in _operands(flow, read)]
+            others = [other for other in (*direct, *through) if flow.facts(other)]
+        else:  # layer.eval(), weight_norm(layer)
+            others = [read for read in flow.reads(node) if not flow.facts(read) and _is_layer(flow, read)]
+        yield from (_bypass(flow, name, other) for other in others)
+
+
+def share_leaves(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    """One tensor in the place of two."""
+    flow = Flow(program, knowledge.facts)
+    sources = [
+        name
+        for name, node in flow.definition.items()
+        if flow.facts(name) and (isinstance(node, ast.FunctionDef) or leaf_of(getattr(node, "value", None)))
+    ]
+    for name in reversed(sources):
+        readers = [node for node in flow.statements if not syntax.blocks_of(node) and name in syntax.names_read(node)]
+        if any(syntax.marks(node).pinned for node in readers):
+            continue
+        for other in sources[:8]:
+            same_home = flow.owner.get(flow.definition[name]) or flow.definition[name] is flow.definition[other]
+            comparable = same_home or flow.elements(other) == flow.elements(name)
+            if other != name and comparable and all(flow.is_visible(other, node) for node in readers):
+                yield Proposal((name, other), partial(_shared, flow, name, other))
+
+
+def _shared(flow: Flow, name: str, other: str) -> Program | None:
+    program = flow.edited({}, {name: syntax.name(other)})
+    if program and isinstance(flow.definition[name], ast.FunctionDef):
+        return without_parameter(Flow(program, {}), name)
+    return program
+
+
+def _operands(flow: Flow, name: str) -> list[str]:
+    node = flow.definition[name]
+    return flow.reads(node) if isinstance(node, ast.Assign) else []
+
+
+def _is_layer(flow: Flow, name: str) -> bool:
+    return any("torch.nn." in ast.unparse(flow.definition[each]) for each in flow.ancestors([name])[:1])
+
+
+def _holds_fault(flow: Flow, name: str, knowledge: Knowledge) -> bool:
+    """The only statement from the line of the cause cannot go, and no run is needed to know it."""
+    place = knowledge.cause and knowledge.cause.place
+    from_line = [node for node in flow.statements if place in syntax.marks(node).origins]
+    return from_line == [flow.definition[name]]
+
+
+def _bypass(flow: Flow, name: str, other: str) -> Proposal:
+    return Proposal((name, other), partial(flow.edited, {flow.definition[name]: None}, {name: syntax.name(other)}))

@@ -1,0 +1,106 @@
+"""Replaces a computed tensor by a fresh one: ones, then simple constants, then the recorded values."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from adbisect.model.transcript import TensorFacts
+from adbisect.reducer import syntax
+from adbisect.reducer.flow import METHODS, Flow, assignment
+from adbisect.reducer.gate import Proposal
+from adbisect.reducer.leaves import Leaf, leaf_of
+from adbisect.reducer.program import Program
+from adbisect.reducer.search import Knowledge
+
+
+def make_leaves(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    flow = Flow(program, knowledge.facts)
+    for name, node, facts in flow.computed():
+        if leaf_of(node.value) or not facts.plain or _is_the_fault(name, facts, flow, knowledge):
+            continue
+        for leaf in _fills(facts, knowledge):
+            key = (name, leaf.fill, leaf.cloned, leaf.values is None)
+            yield Proposal(key, partial(with_leaves, flow, {name: leaf}, False))
+            if facts.requires_grad and _readers_of_gradients(flow):
+                yield Proposal((*key, "retarget"), partial(with_leaves, flow, {name: leaf}, True))
+
+
+def cuts_at(flow: Flow, node: ast.stmt, knowledge: Knowledge) -> Iterator[Program | None]:
+    """Programs in which all operands of `node` are leaves."""
+    computed = {name: facts for name, _, facts in flow.computed() if facts.plain}
+    fills = {name: _fills(computed[name], knowledge, True) for name in flow.reads(node) if name in computed}
+    for choice in range(max(map(len, fills.values()), default=0)):
+        leaves = {name: options[min(choice, len(options) - 1)] for name, options in fills.items()}
+        yield with_leaves(flow, leaves, bool(_readers_of_gradients(flow)))
+
+
+def _is_the_fault(name: str, facts: TensorFacts, flow: Flow, knowledge: Knowledge) -> bool:
+    """The only tensor that has the failing pullback cannot go, and no run is needed to know it."""
+    failing = knowledge.failure.pullback
+    return bool(failing) and facts.node == failing and sum(each.node == failing for _, _, each in flow.computed()) == 1
+
+
+def _fills(facts: TensorFacts, knowledge: Knowledge, values_matter: bool = False) -> list[Leaf]:
+    plain, failure = Leaf.like(facts), knowledge.failure
+    leaves = [plain]
+    if facts.node and facts.requires_grad and re.search(r"in-?place|leaf|leaves", failure.message):
+        leaves.append(replace(plain, cloned=True))
+    values_matter |= failure.about_finiteness or failure.kind == "signal" or failure.condition is not None
+    values_matter |= "float" not in facts.dtype and failure.phase == "forward"
+    if values_matter and knowledge.use_data:
+        # A NaN that is handed in would take the place of the operation that made it.
+        explained = knowledge.cause and knowledge.cause.kind in ("nonfinite", "uninit")
+        extremes = [fill for fill in facts.extremes if not (explained and fill in ("nan", "inf", "-inf"))]
+        leaves += [replace(plain, fill=_short(fill)) for fill in extremes]
+        if facts.values and len(set(facts.extremes)) > 1 and extremes == list(facts.extremes):
+            leaves.append(replace(plain, values=tuple(facts.values)))
+    elif values_matter:
+        leaves.append(replace(plain, fill="0"))
+    return list(dict.fromkeys(leaves))
+
+
+def _short(fill: str) -> str:
+    return {"0.0": "0", "-0.0": "0", "1.0": "1", "True": "1", "False": "0"}.get(fill, fill)
+
+
+def with_leaves(flow: Flow, leaves: Mapping[str, Leaf], retarget: bool) -> Program | None:
+    """With `retarget`, whatever asked for the gradients of parameters now asks for those of the new leaves."""
+    edits: dict[ast.AST, syntax.Replacement] = {}
+    hoisted: dict[ast.stmt, list[ast.stmt]] = {}
+    for name, leaf in leaves.items():
+        node = flow.definition[name]
+        new = assignment(name, leaf.node(), replace(syntax.marks(node), role="input", raised=False))
+        owner = flow.owner.get(node)
+        if owner and owner.name not in METHODS:  # a transform or a compiler treats what is made inside it differently
+            hoisted.setdefault(flow.outermost(node), []).append(new)
+            edits[node] = None
+        else:
+            edits[node] = new
+    edits |= {top: [*new, syntax.changed(top)] for top, new in hoisted.items()}
+    tracked = [name for name, leaf in leaves.items() if leaf.requires_grad]
+    if retarget and tracked:
+        for statement, reader in _readers_of_gradients(flow):
+            if flow.position[statement] > flow.position[flow.definition[tracked[0]]]:
+                one = syntax.name(tracked[0])
+                is_list = isinstance(reader, ast.List | ast.Tuple)
+                edits[reader] = ast.List([one], ast.Load()) if is_list else one
+    return flow.edited(edits)
+
+
+def _readers_of_gradients(flow: Flow) -> list[tuple[ast.stmt, ast.expr]]:
+    """The expressions that say whose gradients are wanted."""
+    found: list[tuple[ast.stmt, ast.expr]] = []
+    for statement in flow.statements:
+        value = getattr(statement, "value", None)
+        if isinstance(value, ast.Call) and value.args:
+            callee = ast.unparse(value.func)
+            if callee == "torch.autograd.grad":
+                found.append((statement, value.args[1]))
+            elif callee.startswith(("torch.nn.utils.clip_grad", "torch.optim.")):
+                found.append((statement, value.args[0]))
+        if isinstance(value, ast.Attribute) or syntax.marks(statement).role == "assertion":
+            parts = [part for part in syntax.own_nodes(statement) if isinstance(part, ast.Attribute)]
+            found += [(statement, part.value) for part in parts if part.attr == "grad"]
+    return found

@@ -1,0 +1,87 @@
+"""Makes leaves plainer: fewer dimensions, shorter axes, ordinary values and default options."""
+
+import ast
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from adbisect.reducer.flow import Flow
+from adbisect.reducer.gate import Proposal
+from adbisect.reducer.leaves import Leaf, leaf_of
+from adbisect.reducer.program import Program
+from adbisect.reducer.search import Knowledge
+
+Change = tuple[object, Leaf]
+
+
+def reshape_leaves(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    flow, leaves = Flow(program, knowledge.facts), _leaves(program)
+    plans: dict[object, dict[ast.expr, Leaf]] = {}
+    for node, (_, leaf) in leaves.items():
+        for shape in ((1,), (max(leaf.shape, default=1),)):
+            plans.setdefault(("all", shape == (1,)), {})[node] = leaf.resized(shape)
+    # Equal numbers are not always one size, but the same axis of equal shapes usually is.
+    for together in (True, False):
+        for node, (name, leaf) in leaves.items():
+            for label, smaller in _reshapes(leaf):
+                plans.setdefault((leaf.shape if together else (name, leaf.shape), label), {})[node] = smaller
+    for key, plan in plans.items():
+        yield Proposal(key, partial(_with, flow, plan), resizes=True)
+
+
+def _reshapes(leaf: Leaf) -> Iterator[Change]:
+    shape = leaf.shape
+    if len(shape) != 1:
+        yield "flat", leaf.resized((1,))
+    for axis, size in enumerate(shape):
+        if len(shape) > 2 and (size == 1 or not leaf.values):
+            yield ("drop", axis), leaf.resized(shape[:axis] + shape[axis + 1 :])
+        elif len(shape) == 2 and size == 1:
+            yield ("drop", axis), leaf.resized((math.prod(shape),))
+        for shorter in dict.fromkeys((1, 2, (size + 1) // 2) if leaf.values else (1, 2)):
+            for from_end in (False, True) if leaf.values else (False,):
+                if shorter < size:
+                    yield (
+                        (axis, shorter, from_end),
+                        leaf.resized((*shape[:axis], shorter, *shape[axis + 1 :]), from_end),
+                    )
+
+
+def simplify_leaves(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    flow = Flow(program, knowledge.facts)
+    plans: dict[object, dict[ast.expr, Leaf]] = {}
+    for together in (True, False):
+        for node, (name, leaf) in _leaves(program).items():
+            for label, plainer in _simplifications(leaf, knowledge):
+                if plainer != leaf and not (together and label == "constant"):
+                    plans.setdefault((together or name, label), {})[node] = plainer
+    for key, plan in plans.items():
+        yield Proposal(key, partial(_with, flow, plan))
+
+
+def _simplifications(leaf: Leaf, knowledge: Knowledge) -> Iterator[Change]:
+    yield "ones", replace(leaf, fill="1", values=None)
+    if leaf.values or leaf.fill not in ("0", "1"):
+        yield "zeros", replace(leaf, fill="0", values=None)
+    if leaf.values and "float" in leaf.dtype:
+        yield "rounded", replace(leaf, values=tuple(float(f"{value:.2g}") for value in leaf.values))
+    elif "." in leaf.fill:
+        yield "rounded", replace(leaf, fill=repr(float(f"{float(leaf.fill):.1g}")))
+    yield "uncloned", replace(leaf, cloned=False)
+    # In single precision any two computations disagree, and a graph that nothing tracks is cut everywhere.
+    if knowledge.failure.condition is None and knowledge.failure.type != "GradcheckError":
+        yield "float32", replace(leaf, dtype="float32")
+    yield "constant", replace(leaf, requires_grad=False)
+
+
+def _leaves(program: Program) -> dict[ast.expr, tuple[str, Leaf]]:
+    return {
+        node.value: (ast.unparse(node.targets[0]), leaf)
+        for node in program.statements()
+        if isinstance(node, ast.Assign) and (leaf := leaf_of(node.value))
+    }
+
+
+def _with(flow: Flow, plan: Mapping[ast.expr, Leaf]) -> Program | None:
+    return flow.edited({node: leaf.node() for node, leaf in plan.items()})

@@ -1,0 +1,233 @@
+"""One reduction, from the first run to a verified reproducer."""
+
+import ast
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from adbisect.model.errors import AdbisectError
+from adbisect.model.finding import Twin
+from adbisect.model.places import Place
+from adbisect.reducer import output, schedule
+from adbisect.reducer.baseline import Baseline, first_run
+from adbisect.reducer.cause import Diagnosis, explain, explaining_request, find_cures
+from adbisect.reducer.finish import Finisher, Reproducer
+from adbisect.reducer.formulas import is_disagreement, pin_source
+from adbisect.reducer.gate import Gate
+from adbisect.reducer.job import Job, OutOfTime
+from adbisect.reducer.leaves import leaf_of
+from adbisect.reducer.oracle import PASSES_BEYOND, Standard
+from adbisect.reducer.program import STANDALONE, Program, count_tokens
+from adbisect.reducer.progress import Progress
+from adbisect.reducer.routes import Routes
+from adbisect.reducer.search import Knowledge
+from adbisect.reducer.source import read_program, sites_of, standing_alone
+from adbisect.reducer.twins import Remedy
+from adbisect.runner.refusals import confinement_note
+
+GOOD_ENOUGH = 250  # tokens; above this, the other route gets its turn as well
+SECONDS_TO_VERIFY = 8.0
+_COMPOUND_LAYERS = re.compile(r"nn\.(MultiheadAttention|Transformer\w*)\(")
+
+
+@dataclass
+class Reduction:
+    baseline: Baseline
+    diagnosis: Diagnosis
+    standard: Standard
+    reproducer: Reproducer
+    twins: list[Twin]
+    tokens_before: int
+    finished: bool  # False where time ran out first
+    pullback_origin: Place | None = None  # the forward call whose pullback fails
+
+    @property
+    def tokens_after(self) -> int:
+        return sum(map(count_tokens, self.reproducer.texts.values()))
+
+    @property
+    def suspect(self) -> Place | None:
+        """The line to look at first."""
+        finding = self.diagnosis.cause or self.diagnosis.lead
+        return finding.place if finding else self.pullback_origin or self.baseline.failure.place
+
+    @property
+    def embeds_data(self) -> bool:
+        program = self.reproducer.program
+        leaves = [leaf for tree in program.trees.values() for node in ast.walk(tree) if (leaf := leaf_of(node))]
+        return bool(program.data) or any(
+            leaf.values or leaf.fill not in ("0", "1", "nan", "inf", "-inf") for leaf in leaves
+        )
+
+    @property
+    def origins(self) -> list[Place]:
+        lead = self.diagnosis.lead
+        return list(dict.fromkeys([*([lead.place] if lead and lead.place else []), *self.reproducer.program.origins]))
+
+
+def reduce(job: Job, clean: Callable[[str], str] = lambda text: text) -> Reduction:
+    """`clean` may change the reproducer's text before it is verified."""
+    runner, project = job.runner, job.project
+    runner.on_tick = job.tick
+    try:
+        runner.preload(project.libraries)
+        for note in (confinement_note(runner.policy), *project.notes):
+            job.observer.note(note)
+        baseline = first_run(job)
+    except OutOfTime:
+        raise AdbisectError("stopped before the program's first run had ended, so there is no result") from None
+    job.observer.keeps(baseline.failure)
+    job.reserve = SECONDS_TO_VERIFY + 2 * baseline.outcome.seconds
+    runner.preload(baseline.survey.get("libraries", []))
+    runner.settle()
+
+    reducer = _Reducer(job, baseline)
+    finished = True
+    try:
+        reducer.work()
+    except OutOfTime:
+        finished = False
+        runner.cancel_all()
+    job.stage = "verifying in a fresh interpreter"
+    runner.on_tick = job.show_progress
+    return reducer.result(finished, clean)
+
+
+class _Reducer:
+    def __init__(self, job: Job, baseline: Baseline) -> None:
+        self.job, self.baseline = job, baseline
+        project, options, failure = job.project, job.options, baseline.failure
+        read = baseline.outcome.events.get("read", [])
+        main = [project.launch.entry] if project.launch.kind == "script" else [project.main or ""]
+        imported = [file for _, file in baseline.survey.get("sources", [])] + [place.file for place in failure.frames]
+        self.original = read_program(project, [*main, *imported, *(file for file in read if file.endswith(".py"))])
+        self.data = [file for file in read if not file.endswith((".py", ".pyc")) and file not in self.original.trees]
+        job.tokens = job.start_tokens = sum(count_tokens(project.text(file)) for file in self.original.trees)
+        self.diagnosis = Diagnosis(baseline.finding)
+        self.progress = Progress(self.original, (options.on, options.match, options.use_data, options.target))
+        self.routes = Routes(job, self._standard(), self._knowledge(), self.progress)
+
+    def _standard(self) -> Standard:
+        baseline, options, cause = self.baseline, self.job.options, self.diagnosis.cause
+        outcome, failure = baseline.outcome, baseline.failure
+        limits = {
+            "timeout": baseline.run["timeout"] or 5 + 5 * outcome.seconds,
+            "memory": max(2 << 30, 2 * outcome.peak_memory),
+        }
+        return Standard(
+            failure=None if baseline.finding else failure,
+            sites=frozenset() if failure.kind == "hang" else sites_of(self.original, failure.place),
+            match=options.match,
+            same_values=failure.condition is not None and not cause,
+            cause=cause,
+            cause_sites=sites_of(self.original, cause.place if cause else None),
+            remedies=self.diagnosis.gates,
+            behind=self.diagnosis.behind,
+            tries=baseline.tries,
+            target=options.target,
+            run=baseline.run | limits,
+        )
+
+    def _knowledge(self) -> Knowledge:
+        standard, failure = self._standard(), self.baseline.failure
+        suspects = sites_of(self.original, failure.place) | standard.cause_sites
+        return Knowledge(failure, self.diagnosis.cause, suspects, bool(standard.remedies), self.job.options.use_data)
+
+    def work(self) -> None:
+        job, baseline, routes = self.job, self.baseline, self.routes
+        job.stage = "looking for the cause"
+        recording = routes.recording(job.project.request(**routes.standard.run))
+        may_lower = baseline.failure.kind in ("exception", "signal", "finding")
+        recorder = job.runner.start(recording) if may_lower and job.options.jobs > 1 else None
+        explaining = explaining_request(job, baseline)
+        self.diagnosis = explain(baseline, job.runner.run(explaining) if explaining else None)
+        find_cures(job, baseline, self.diagnosis, "\n".join(self.original.texts.values()))
+        routes.standard, routes.knowledge = self._standard(), self._knowledge()
+
+        saved = self.progress.load()
+        gate = routes.admit([saved]) if saved else None
+        if gate:
+            job.observer.note(f"Continuing from the {gate.best.tokens} tokens that an earlier run reached.")
+        # Where no check explains a failed assertion, only the very values that it read say that the bug is still there.
+        may_lower &= not routes.standard.same_values or is_disagreement(baseline.failure)
+        if may_lower and not gate:
+            job.stage = "recording"
+            recorded = job.runner.wait([recorder or job.runner.start(recording)])
+            gate = routes.lower(recording, recorded, lambda place: (place,) if place else ())
+        elif recorder:
+            job.runner.cancel(recorder)
+        if gate and gate.best.flat:
+            self._through_transcript(gate)
+        if not gate or not gate.best.flat or gate.best.tokens > GOOD_ENOUGH:
+            self._through_source(gate if gate and not gate.best.flat else None, may_lower and not routes.found)
+
+    def _through_transcript(self, gate: Gate) -> None:
+        self.routes.reduce_transcript(gate)
+        if _COMPOUND_LAYERS.search(gate.best.key) and (
+            opened := self.routes.lower_program(gate.best, open_layers=True)
+        ):
+            self.routes.reduce_transcript(opened)
+
+    def _through_source(self, gate: Gate | None, may_lower: bool) -> None:
+        routes = self.routes
+        if gate is None:
+            routes.cover()
+            source = pin_source(self.original, routes.knowledge)
+            gate = routes.admit([self._alone(source), source])
+        if gate is None:
+            return
+        routes.search(gate, schedule.SOURCE_FIRST, once=True)
+        if may_lower and (lowered := routes.lower_program(gate.best)):
+            self._through_transcript(lowered)
+            if lowered.best.tokens <= GOOD_ENOUGH:
+                return
+        routes.search(gate, schedule.SOURCE)
+        if gate.best.launch.root is not None and (moved := routes.admit([self._alone(gate.best)])):
+            routes.search(moved, schedule.SOURCE)
+
+    def _alone(self, program: Program) -> Program:
+        return standing_alone(program, self.job.project, self.data, STANDALONE.entry)
+
+    def result(self, finished: bool, clean: Callable[[str], str]) -> Reduction:
+        job, standard = self.job, self.routes.standard
+        found = [program for program in self.routes.found if program.tokens <= job.start_tokens]
+        reproducer = Finisher(job, self.baseline, standard, clean).first_verified([*found, self._alone(self.original)])
+        if reproducer is None:
+            raise AdbisectError(
+                "no version of the program fails the same way in a fresh interpreter and an empty folder"
+            )
+        if finished:
+            self.progress.clear()
+        elif found:
+            self.progress.save(found[0], at_once=True)
+        twins = try_twins(job, standard, reproducer.program, self.diagnosis.cures)
+        twins = [replace(twin, original_passes=True) for twin in twins if twin.passes]
+        reduction = Reduction(self.baseline, self.diagnosis, standard, reproducer, twins, job.start_tokens, finished)
+        reduction.pullback_origin = self.routes.origin_of_pullback(found[0]) if found else None
+        return reduction
+
+
+def try_twins(job: Job, standard: Standard, program: Program, remedies: list[Remedy]) -> list[Twin]:
+    limit = {"stop_after": (standard.failure.backward_passes if standard.failure else 0) + PASSES_BEYOND}
+    requests = [standard.request(program, probes={"locate": limit, "remedies": each.probe}) for each in remedies]
+    outcomes = job.runner.run_all(requests, job.options.jobs)
+    return [
+        Twin(each.change, standard.is_cured(outcome), each.name, each.argument)
+        for each, outcome in zip(remedies, outcomes)
+    ]
+
+
+def write_reproducer(job: Job, reproducer: Reproducer, destination: Path | None) -> list[Path]:
+    """Returns the files written, the one to run first."""
+    program = reproducer.program
+    alone = len(reproducer.texts) == 1 and not program.data
+    main = destination or output.default_destination(job.project, alone)
+    others = {file: text for file, text in reproducer.texts.items() if file != program.launch.entry}
+    files: dict[Path, str | Path] = {main: reproducer.texts[program.launch.entry]}
+    files |= {main.parent / file: text for file, text in others.items()}
+    copies = {main.parent / name: Path(real) for name, real in program.data.items()}
+    files |= {path: real for path, real in copies.items() if not (path.exists() and os.path.samefile(path, real))}
+    output.write_files(files)
+    return list(files)

@@ -1,0 +1,57 @@
+"""A reduction's result, in words and as JSON."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from adbisect.inspect.stories import address_of, failure_json, finding_json
+from adbisect.reducer.job import Job
+from adbisect.reducer.reduce import Reduction
+from adbisect.runner.project import relative
+
+
+def caveats(job: Job, reduction: Reduction) -> list[str]:
+    """What the reader must know before trusting the result."""
+    notes = []
+    reproducer, diagnosis = reduction.reproducer, reduction.diagnosis
+    if behind := diagnosis.behind:
+        where = f" at {job.project.label(behind.place)}" if behind.place else ""
+        notes.append(f"Once this is mended, you will hit {behind.title.partition('. ')[0]}{where}.")
+    if not reduction.twins and not diagnosis.cause:
+        values = " and the values that its condition reads" * reduction.standard.same_values
+        notes.append(
+            f"No change was found that makes the program pass, so this result is matched by its error{values or ' alone'}."
+        )
+    if reproducer.failed < reproducer.runs or reduction.baseline.run["seed"] or reduction.baseline.tries > 1:
+        notes.append(f"The reproducer failed in {reproducer.failed} of {reproducer.runs} runs.")
+    if reduction.embeds_data:
+        notes.append("The reproducer holds values or files from your data; --no-data keeps recorded values out.")
+    if not reduction.finished:
+        notes.append("The search was stopped early. Run the same command again to continue from here.")
+    return notes
+
+
+def reduction_json(job: Job, reduction: Reduction, written: list[Path]) -> dict[str, Any]:
+    project, diagnosis, reproducer = job.project, reduction.diagnosis, reduction.reproducer
+    cause = diagnosis.cause or diagnosis.lead
+    return {
+        "output": relative(written[0]),
+        "files": [relative(path) for path in written],
+        "runs": job.runner.runs,
+        "seconds": round(time.monotonic() - job.started, 1),
+        "finished": reduction.finished,
+        "confinement": job.runner.policy.level,
+        "tokens": {"before": reduction.tokens_before, "after": reduction.tokens_after},
+        "failure": failure_json(reduction.baseline.failure, project),
+        "origins": [project.address(place) for place in reduction.origins],
+        "suspect": reduction.suspect and address_of(reduction.suspect, project),
+        "cause": cause and finding_json(cause, project),
+        "twins": [
+            {"change": twin.change, "passes": twin.passes, "original_passes": twin.original_passes}
+            for twin in reduction.twins
+        ],
+        "behind": failure_json(diagnosis.behind, project),
+        "failure_rate": {"failed": reproducer.failed, "runs": reproducer.runs},
+        "embeds_data": reduction.embeds_data,
+        "notes": caveats(job, reduction),
+    }
