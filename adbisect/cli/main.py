@@ -8,6 +8,7 @@ import click
 
 from adbisect import __version__
 from adbisect.cli.check import check
+from adbisect.cli.ir import ir
 from adbisect.cli.reduce import reduce
 from adbisect.model.errors import AdbisectError
 
@@ -45,7 +46,7 @@ def adbisect() -> None:
     """Reduce, inspect and report failing PyTorch gradients."""
 
 
-for command in (reduce, check):
+for command in (reduce, ir, check):
     adbisect.add_command(command)
 
 

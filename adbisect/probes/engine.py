@@ -17,6 +17,7 @@ class Pass:
     roots: Sequence[Any]
     cotangents: Sequence[Any]
     retains_graph: bool
+    creates_graph: bool
     inputs: Sequence[Any]
     accumulates: bool
     node: Node | None = None  # the last one that began
@@ -57,8 +58,8 @@ def listen(patches: Patches, listener: Listener) -> None:
     def run_backward(run: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args)) | kwargs
         call = Pass(
-            roots, given.get("grad_tensors") or (), bool(given.get("keep_graph")), given.get("inputs") or (),
-            bool(given.get("accumulate_grad")),
+            roots, given.get("grad_tensors") or (), bool(given.get("keep_graph")), bool(given.get("create_graph")),
+            given.get("inputs") or (), bool(given.get("accumulate_grad")),
         )  # fmt: skip
 
         def begins(node: Node, gradients: Any) -> None:

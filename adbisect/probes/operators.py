@@ -22,6 +22,7 @@ class Signature:
     def __init__(self, operator: private.Operator) -> None:
         schema = private.schema_of(operator)
         namespace, _, self.name = schema.name.partition("::")
+        self.full_name = str(operator)
         self.is_aten = namespace == "aten"
         self.parameters = [argument.name for argument in schema.arguments]
         self.defaults = {each.name: each.default_value for each in schema.arguments if each.has_default_value()}

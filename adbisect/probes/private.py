@@ -119,3 +119,8 @@ def saved_operands(node: Node) -> list[Tensor]:
             if found:
                 return [unwrapped(tensor) for tensor in found]
     return []
+
+
+def saved_tensor_hooks_are_set() -> bool:
+    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(True) is not None

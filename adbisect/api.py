@@ -1,0 +1,146 @@
+"""`ir` and `check` for use from Python. They run in the caller's process, unconfined."""
+
+import contextlib
+import html
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from adbisect.inspect import picture, stories
+from adbisect.inspect.checking import TARGETS, chosen_kinds, read_config, unsilenced
+from adbisect.inspect.export import ir_json
+from adbisect.inspect.listing import Listing
+from adbisect.model.errors import BadInput
+from adbisect.model.finding import Finding
+from adbisect.model.ir import IR
+from adbisect.model.places import Place, UserCode
+from adbisect.probes.checks import make_checks
+from adbisect.probes.listing.builder import Builder
+from adbisect.probes.listing.function import differentiate, tracked
+from adbisect.probes.tracer import Observer, Tracer
+from adbisect.runner.describe import describe
+
+
+class LiveSources:
+    """The source lines of this process, notebook cells included."""
+
+    def __init__(self) -> None:
+        self.root = os.getcwd()
+
+    def line(self, place: Place) -> str:
+        return linecache.getline(place.file if place.file.startswith("<") else os.path.join(self.root, place.file), place.line)
+
+    def label(self, place: Place) -> str:
+        return f"cell:{place.line}" if "ipykernel" in place.file else str(place)
+
+    def address(self, place: Place) -> dict[str, Any]:
+        return {"file": place.file, "line": place.line}
+
+
+class PrintableIR(IR):
+    """An IR that prints as its listing and renders in a notebook."""
+
+    def _listing(self) -> Listing:
+        return Listing(self, LiveSources())
+
+    def __str__(self) -> str:
+        return self._listing().text().plain
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from rich.console import Console
+
+        console = Console(force_terminal=True, force_jupyter=False)
+        spans = [
+            f'<span style="{part.style.get_html_style() if part.style else ""}">{html.escape(part.text)}</span>'
+            for part in self._listing().text().render(console)
+        ]
+        return f'<pre style="white-space: pre; overflow-x: auto">{"".join(spans)}</pre>'
+
+    def to_json(self) -> dict[str, Any]:
+        return ir_json(self._listing())
+
+    def to_dot(self) -> str:
+        listing = self._listing()
+        return picture.dot(listing, listing.groups)
+
+
+@dataclass
+class Findings:
+    """Filled in when the `with` block ends."""
+
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        told = [stories.tell(finding, LiveSources()).plain for finding in self.findings]
+        return "\n\n".join([*(told or ["No findings."]), *(f"note: {note}" for note in self.notes)])
+
+
+@contextlib.contextmanager
+def _traced(tracer: Tracer, only: Sequence[str], ignore: Sequence[str], target: str | None, *others: Observer) -> Iterator[Findings]:
+    try:
+        config = read_config(Path.cwd())
+        kinds = chosen_kinds(only, ignore, config)
+    except BadInput as error:
+        tracer.patches.undo()
+        raise ValueError(str(error)) from None
+    collector, checks = make_checks(tracer, kinds, target or config.target)
+    result = Findings()
+    tracer.start([*checks, *others])
+    try:
+        yield result
+    except Exception as error:
+        tracer.tell("program_fails", error, describe(error, tracer.user))
+        raise
+    finally:
+        try:
+            tracer.tell("finish")
+        finally:
+            tracer.stop()
+        result.findings = unsilenced(collector.findings, config, Path.cwd(), LiveSources().line)
+        result.notes = tracer.notes
+
+
+@contextlib.contextmanager
+def check(
+    *,
+    only: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    target: str | None = None,
+    quiet: bool = False,
+) -> Iterator[Findings]:
+    """Runs the block under the checks. Unless `quiet`, findings are also printed to standard error."""
+    if target not in (None, *TARGETS):
+        raise ValueError(f"target must be one of: {', '.join(TARGETS)}")
+    kinds = [[each] if isinstance(each, str) else each for each in (only, ignore)]
+    result = Findings()
+    try:
+        with _traced(Tracer(UserCode(os.getcwd())), kinds[0], kinds[1], target) as result:
+            yield result
+    finally:
+        if result.findings and not quiet:
+            print(result, file=sys.stderr)
+
+
+def ir(function: Callable[..., Any], *args: Any, order: int = 1, **kwargs: Any) -> PrintableIR:
+    """Calls `function` once and differentiates it. If that raises, the IR ends at its fault instead."""
+    if order < 1:
+        raise ValueError("order must be 1 or more")
+    args, kwargs = tuple(map(tracked, args)), {key: tracked(value) for key, value in kwargs.items()}
+    tracer = Tracer(UserCode(os.getcwd()))
+    builder, notes, result = Builder(tracer), [], Findings()
+    try:
+        with _traced(tracer, (), (), None, builder) as result:
+            notes = differentiate(function, args, kwargs, order, builder)
+    except Exception as error:
+        failure = describe(error, tracer.user)
+        builder.fail(failure.title, failure.place, error)
+    recorded = builder.export(prune=False)
+    recorded.findings, recorded.notes = result.findings, [*notes, *result.notes]
+    return PrintableIR(**vars(recorded))

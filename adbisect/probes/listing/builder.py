@@ -1,0 +1,259 @@
+"""Turns the trace into sections of instructions, one training step at a time."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from adbisect.model.failure import forward_name, node_name
+from adbisect.model.ir import IR, Block, Fault, Instruction, Pullback, Section, Value
+from adbisect.model.places import Place
+from adbisect.probes import engine, private
+from adbisect.probes.listing.context import Context
+from adbisect.probes.listing.steps import Call, Step, export, repeats
+from adbisect.probes.listing.values import Values, constant
+from adbisect.probes.memory import is_dense
+from adbisect.probes.operators import Op, tensors_in
+from adbisect.probes.tracer import FunctionCall, Observer, Tracer
+
+MOST_OPERATORS = 500_000  # in one step
+EARLIER_STEPS = 2  # a pullback may belong to the forward pass of one of them
+
+
+class Builder(Observer):
+    hears_node_ends = True
+
+    def __init__(self, tracer: Tracer, step: int | None = None, at_pass: int | None = None) -> None:
+        self.tracer, self.wanted, self.at_pass = tracer, step, at_pass
+        self.values, self.context = Values(), Context(tracer)
+        self.inputs: dict[int, Tensor] | None = None  # set it to keep a copy of each input, for a replay
+        self.before_operator: Callable[[int], None] = lambda number: None
+        self.after_step: Callable[[int], None] = lambda number: None
+        self.start: Callable[[], None] = lambda: None
+        self.is_function = False
+        self.arguments: list[int] = []
+        self.step = Step(1)
+        self.earlier: deque[Step] = deque(maxlen=EARLIER_STEPS)
+        self.chosen: list[Step] = []
+        self.signatures: list[int] = []
+        self.fault: Fault | None = None
+        self._operators = 0
+        self._declared: set[int] = set()
+        self._running: Instruction | None = None
+        self._raised: tuple[BaseException, bool] | None = None  # and whether an operator raised it
+        self._between_nodes = False
+        self._after_backward: int | None = None
+
+    def declare(self, tensor: Tensor, name: str | None) -> Value:
+        """An input: what it was computed from is not shown."""
+        value = self.values.define(tensor, name)
+        self._declared.add(value.id)
+        if self.inputs is not None:
+            self.inputs[value.id] = tensor.detach().clone() if not is_dense(tensor) else _copy_with_storage(tensor)
+        return self._seen(value)
+
+    def _seen(self, value: Value) -> Value:
+        self.step.values[value.id] = value
+        return value
+
+    def _value(self, tensor: Tensor, is_operand: bool = False) -> Value:
+        value = self.values.find(tensor)
+        if value is None:
+            return self.declare(tensor, self.context.name_of(tensor))
+        if is_operand and value.id not in self._declared and not self.is_function:
+            name = self.context.name_of(tensor)
+            if name or (tensor.requires_grad and tensor.is_leaf and value.id not in self.step.detached):
+                return self.declare(tensor, name or self.context.variable_for(tensor))
+        return self._seen(value)
+
+    def _encode(self, argument: Any, is_operand: bool) -> Any:
+        if isinstance(argument, Tensor):
+            return {"value": self._value(argument, is_operand).id}
+        if isinstance(argument, list | tuple):
+            return [self._encode(item, is_operand) for item in argument]
+        return constant(argument)
+
+    def _add(self, instruction: Instruction) -> None:
+        step = self.step
+        step.size += 1
+        if step.size == MOST_OPERATORS:
+            self.tracer.note(f"Step {step.number} has more than {MOST_OPERATORS:,} operators; the rest are left out.")
+        if step.size < MOST_OPERATORS:
+            if not self.tracer.passes and step.sections[-1].kind == "adjoint":
+                step.sections.append(Section("primal", step.number, blocks=[Block()]))
+            step.sections[-1].blocks[-1].instructions.append(instruction)
+
+    def before(self, op: Op) -> None:
+        if op.signature.name.startswith("_record_function"):
+            self._running = None
+            return
+        is_operand = op.phase == "forward" and not op.signature.written
+        kwargs = {key: self._encode(value, is_operand) for key, value in op.kwargs.items()} if op.kwargs else {}
+        instruction = self._running = Instruction(
+            op.signature.full_name, [self._encode(arg, is_operand) for arg in op.args], kwargs, [], op.site.place,
+            self.context.module, self.context.labels(not op.built_in),
+        )  # fmt: skip
+        for tensor in op.written if op.signature.written else ():
+            instruction.overwrites += self.values.sharing_memory(tensor)
+        if op.built_in and self._between_nodes and op.signature.name in ("add", "add_"):
+            instruction.role = "accumulate"
+        self._add(instruction)
+        self._operators += 1
+        self.before_operator(self._operators)
+
+    def after(self, op: Op) -> None:
+        instruction = self._running
+        if instruction is None:
+            return
+        results = private.leaves(op.result) if isinstance(op.result, list | tuple) else op.outputs
+        instruction.results = [self._seen(self.values.define(each)).id if isinstance(each, Tensor) else None for each in results]
+        if op.call and not (self.tracer.functions and self.tracer.functions[-1].call == op.call):
+            self.step.calls[op.call] = Call(instruction.defined, instruction.operands, instruction.module)
+
+    def failed(self, op: Op, error: Exception) -> None:
+        self._raised = (error, True)
+
+    def escapes(self, tensor: Tensor, how: str, result: Any) -> None:
+        if how == "from_numpy" or (how in ("detach", "data") and not tensor.requires_grad) or not self.tracer.site().place:
+            return
+        instruction = Instruction(how, [self._encode(tensor, not self.tracer.passes)], place=self.tracer.site().place)
+        instruction.module, instruction.within = self.context.module, self.context.labels(True)
+        if isinstance(result, Tensor):
+            instruction.results = [self._seen(self.values.define(result, this_tensor_only=True)).id]
+            self.step.detached.update(instruction.defined)
+        self._add(instruction)
+
+    def function_ends(self, call: FunctionCall) -> None:
+        if call.is_backward:
+            self._after_backward = len(self.step.sections[-1].blocks[-1].instructions)
+        else:
+            results, operands = (self._ids(tensors_in(each)) for each in ((call.result,), call.args))
+            self.step.calls[call.call] = Call(results, operands, self.context.module)
+
+    def _ids(self, tensors: Sequence[Any]) -> list[int]:
+        return [self._value(private.unwrapped(each)).id for each in tensors if isinstance(each, Tensor)]
+
+    def _call_of(self, node: private.Node) -> Call:
+        number = self.tracer.forward_of(node)[0]
+        for step in (self.step, *reversed(self.earlier)):
+            if call := step.calls.get(number):
+                self.step.looks_back = max(self.step.looks_back, self.step.number - step.number)
+                return call
+        return Call([], [], "")
+
+    def pass_begins(self, call: engine.Pass) -> None:
+        roots, seeds = self._ids(call.roots), self._ids(call.cotangents)
+        last = self.step.sections[-1].blocks[-1].instructions
+        while last and last[-1].name == "ones_like" and last[-1].results[0] in seeds and self.inputs is None:
+            last.pop()  # the implicit 1 that a scalar loss starts from
+        if len(self.tracer.passes) == 1:
+            section = Section("adjoint", self.step.number, self.tracer.pass_site.place, roots, seeds, [Block()])
+            self.step.sections.append(section)
+        for seed, root in zip(seeds, roots):
+            self._name_gradient(seed, root)
+
+    def _name_gradient(self, gradient: int, of: int) -> None:
+        value = self.step.values.get(gradient)
+        if value and value.gradient_of is None and value.name is None and gradient != of:
+            value.gradient_of = of
+
+    def node_begins(self, node: private.Node, gradients: Sequence[Any]) -> None:
+        self._between_nodes, self._after_backward = False, None
+        section = self.step.sections[-1]
+        with self.tracer.aside():
+            if hasattr(node, "variable"):
+                self._store(node.variable, gradients[0], section)
+                return
+            call, site, name = self._call_of(node), self.tracer.forward_of(node)[1], node_name(node.name())
+            received = [self._ids([each]) for each in gradients]
+        for found, result in zip(received, call.results if len(call.results) >= len(received) else ()):
+            for gradient in found:
+                self._name_gradient(gradient, result)
+        operator = site.operator or forward_name(name)
+        pullback = Pullback(name, node_name(operator), call.results, site.place, call.module, [n for ids in received for n in ids])
+        section.blocks.append(Block(pullback))
+        self.step.last_call = call
+
+    def _store(self, leaf: Tensor, gradient: Tensor | None, section: Section) -> None:
+        section.blocks.append(Block())
+        if gradient is not None:
+            value, found = self._ids([leaf, gradient])
+            self._name_gradient(found, value)
+            section.gradients.append((value, found))
+            self._add(Instruction("store", [{"value": value}, {"value": found}], {"adds": leaf.grad is not None}))
+
+    def node_ends(self, node: private.Node, gradients: Sequence[Any]) -> None:
+        self._between_nodes = True
+        block = self.step.sections[-1].blocks[-1]
+        if block.pullback is None:  # how .grad is copied or added to is said by the store
+            block.instructions[1:] = [each for each in block.instructions[1:] if each.within or self.inputs is not None]
+        elif block.pullback.node != "ToCopyBackward0" and any(each.name == "_to_copy" for each in block.instructions):
+            with self.tracer.aside():
+                handed_on = self._ids(gradients)
+            for instruction in block.instructions[self._after_backward :]:
+                if instruction.name == "_to_copy" and set(instruction.results) <= set(handed_on) and not instruction.within:
+                    instruction.role = "cast back"
+
+    def pass_ends(self, call: engine.Pass) -> None:
+        section = self.step.sections[-1]
+        for tensor, gradient in zip(call.inputs, call.results):
+            if isinstance(tensor, Tensor) and gradient is not None and len(self.tracer.passes) == 1:
+                value, found = self._ids([tensor, gradient])
+                self._name_gradient(found, value)
+                section.gradients.append((value, found))
+        if call.error:
+            if not self._raised or self._raised[0] is not call.error:
+                self._raised = (call.error, False)
+        elif len(self.tracer.passes) == 1 and not self.is_function:
+            self.step.passes.append(self.tracer.step)
+            if (call.accumulates or not call.creates_graph) and not private.in_transform():
+                self._end_step()
+
+    def _end_step(self) -> None:
+        step = self.step
+        self.signatures.append(step.signature())
+        if self.fault is None and (self.at_pass in step.passes or step.number == (self.wanted or 1)):
+            self.chosen = self._with_history(step)
+        self.earlier.append(step)
+        self.step = Step(step.number + 1)
+        self._declared.clear()
+        self.values.forget_unstored()
+        self.after_step(step.number)
+
+    def _with_history(self, step: Step) -> list[Step]:
+        return [*(each for each in self.earlier if each.number >= step.number - step.looks_back), step]
+
+    def fail(self, title: str, place: Place | None, error: BaseException | None = None, at_operator: bool = False) -> None:
+        if self.fault or self.wanted not in (None, self.step.number):
+            return
+        step, fault = self.step, Fault(title, place=place)
+        in_trace = at_operator or bool(self._raised and self._raised[0] is error)
+        if not in_trace and self.earlier and "assert" in title.lower() + "assert" * ("non-finite" in title):
+            step.looks_back = 1  # a check of gradients fails after the step that made them
+        section = step.sections[-1]
+        if at_operator or (in_trace and self._raised and self._raised[1]):
+            fault.block, fault.instruction = len(section.blocks) - 1, len(section.blocks[-1].instructions) - 1
+        elif in_trace and section.kind == "adjoint" and section.blocks[-1].pullback:
+            fault.block = len(section.blocks) - 1
+        self.chosen = self._with_history(step)
+        if "inplace operation" in title and fault.block is not None:
+            written = {value for each in self.chosen for value in each.written_after(step.last_call)}
+            fault.wanted = [value for value in (*step.last_call.results, *step.last_call.operands) if value in written][:1]
+        self.fault, self.step = fault, Step(step.number)  # what runs while the error unwinds is not shown
+
+    def export(self, prune: bool) -> IR:
+        steps = self.chosen or [self.step]
+        notes = [] if self.is_function else repeats(self.signatures, steps[-1].number, bool(self.fault))
+        if self.wanted and steps[-1].number != self.wanted or (self.wanted and not self.chosen):
+            return IR(notes=[f"The program has no step {self.wanted}; it ran {len(self.signatures)}."])
+        ir = export(steps, self.fault, prune and not self.is_function)
+        ir.arguments = self.arguments
+        ir.notes[:0] = notes
+        return ir
+
+
+def _copy_with_storage(tensor: Tensor) -> Tensor:
+    """With the same strides and neighbours, since views and as_strided depend on them."""
+    copy = tensor.new_empty(0).set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+    return copy.conj() if tensor.is_conj() else copy  # type: ignore[no-any-return]

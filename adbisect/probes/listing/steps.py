@@ -1,0 +1,116 @@
+"""A training step's record, and which part of it is worth showing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from adbisect.model.ir import IR, Block, Fault, Instruction, Section, Value
+
+
+class Call(NamedTuple):
+    """A forward call that has a pullback."""
+
+    results: list[int]
+    operands: list[int]
+    module: str
+
+
+@dataclass
+class Step:
+    """All that runs up to the end of a backward pass whose results are not differentiated again."""
+
+    number: int
+    sections: list[Section] = field(default_factory=list)
+    values: dict[int, Value] = field(default_factory=dict)
+    calls: dict[int, Call] = field(default_factory=dict)
+    detached: set[int] = field(default_factory=set)
+    passes: list[int] = field(default_factory=list)
+    last_call: Call = field(default_factory=lambda: Call([], [], ""))  # whose pullback ran last
+    looks_back: int = 0  # how many steps ago the oldest forward call of its pullbacks ran
+    size: int = 0
+
+    def __post_init__(self) -> None:
+        self.sections.append(Section("primal", self.number, blocks=[Block()]))
+
+    def signature(self) -> int:
+        pullbacks = [block for section in self.sections for block in section.blocks if block.pullback]
+        return hash(tuple((each.op, each.place) for block in pullbacks for each in block.instructions))
+
+    def written_after(self, call: Call) -> Iterator[int]:
+        newest = max(call.results, default=0)
+        for section in self.sections:
+            for instruction in section.instructions:
+                if min(instruction.defined, default=newest + 1) > newest:
+                    yield from instruction.overwrites
+
+
+def repeats(signatures: list[int], shown: int, failed: bool) -> list[str]:
+    """One sentence on the steps that are not shown."""
+    total = len(signatures)
+    if failed:
+        return [f"This is step {shown}, in which the program fails."] if shown > 1 else []
+    if total <= 1 or shown > total:
+        return []
+    same = [number for number, each in enumerate(signatures, 1) if each == signatures[shown - 1] and number != shown]
+    other = [number for number, each in enumerate(signatures, 1) if each != signatures[shown - 1]]
+    parts = [f"{_ranges(same)} the same pullbacks"] * bool(same) + [f"{_ranges(other)} other ones"] * bool(other)
+    return [f"This is step {shown} of {total}: {'; '.join(parts)}. Choose one with --step."]
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:5]) + ", ..." * (len(runs) > 5)
+    return f"steps {listed} run" if numbers[1:] else f"step {listed} runs"
+
+
+def export(steps: list[Step], fault: Fault | None, prune: bool) -> IR:
+    sections = [section for step in steps for section in step.sections]
+    notes = []
+    if prune and (fault or any(section.kind == "adjoint" for section in sections)):
+        if hidden := _prune(sections, fault):
+            notes.append(f"{hidden} operators that no gradient depends on are hidden; --all shows them.")
+    failing = sections[-1].blocks[fault.block] if fault and fault.block is not None else None
+    for section in sections:
+        section.blocks = [block for block in section.blocks if block.pullback or block.instructions or block is failing]
+    if fault and failing:
+        fault.block = next(index for index, block in enumerate(sections[-1].blocks) if block is failing)
+    sections = [section for section in sections if section.blocks or section.kind == "adjoint"]
+    known = {key: value for step in steps for key, value in step.values.items()}
+    used = {value for section in sections for value in _mentioned(section)}
+    return IR([value for key, value in known.items() if key in used or not prune], [], sections, fault, notes=notes)
+
+
+def _mentioned(section: Section) -> Iterator[int]:
+    yield from (*section.roots, *section.seeds, *(value for pair in section.gradients for value in pair))
+    for block in section.blocks:
+        yield from (*block.pullback.of, *block.pullback.receives) if block.pullback else ()
+        for instruction in block.instructions:
+            yield from (*instruction.operands, *instruction.defined)
+
+
+def _prune(sections: list[Section], fault: Fault | None) -> int:
+    """Keeps of each primal what the adjoints and the fault depend on. Returns how many instructions went."""
+    needed = {value for section in sections if section.kind == "adjoint" for value in _mentioned(section)}
+    wanted = set(fault.wanted if fault else ())
+    hidden = 0
+    for section in reversed(sections):
+        if section.kind == "adjoint":
+            continue
+        kept: list[Instruction] = []
+        for instruction in reversed(section.blocks[0].instructions):
+            is_last = section is sections[-1] and not kept
+            at_fault = bool(fault) and section is sections[-1] and (instruction.place == (fault and fault.place) or (is_last and bool(fault and fault.instruction is not None)))
+            in_optimizer = "optimizer step" in instruction.within
+            writes = not needed.isdisjoint(instruction.overwrites) and not in_optimizer
+            leaves_torch = instruction.name in ("numpy", "tolist", "_local_scalar_dense") and instruction.operands[0] in needed
+            if at_fault or writes or leaves_torch or not needed.isdisjoint(instruction.defined):
+                needed.update(instruction.operands)
+            elif wanted.isdisjoint(instruction.overwrites):
+                hidden += 1
+                continue
+            kept.append(instruction)
+        section.blocks[0].instructions = kept[::-1]
+    if fault and fault.instruction is not None and sections[-1].kind == "primal":
+        fault.instruction = len(sections[-1].blocks[0].instructions) - 1
+    return hidden
