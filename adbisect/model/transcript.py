@@ -10,6 +10,7 @@ from typing import Any, Literal
 from adbisect.model.places import Place
 
 VARIABLE = re.compile(r"\b[^\W\d]\w*__\d+\b")
+UNNAMED = ("out", "total", "product", "part", "pieces", "outputs", "value", "saved")  # hints that say next to nothing
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Leaf:
     fill: str = "1"
     values: tuple[Any, ...] | None = None  # flat; they take the place of `fill`
     cloned: bool = False  # in-place writes treat a leaf that requires grad differently
+    hint: str = ""  # a better name than its variable's
 
     @classmethod
     def like(cls, facts: TensorFacts) -> "Leaf":

@@ -9,6 +9,7 @@ from itertools import count
 from adbisect.model.transcript import VARIABLE
 from adbisect.reducer import syntax
 from adbisect.reducer.flow import Flow
+from adbisect.reducer.leaves import leaf_of
 from adbisect.reducer.program import Program
 
 _RESERVED = {*dir(builtins), "torch", "nn", "F", "np", "copy", "math", "ctx", "self"} - {"input"}
@@ -19,6 +20,7 @@ _SHORTHANDS = [
 
 
 def with_plain_names(program: Program) -> Program:
+    program = _with_classes_outside(program)
     names = _choose(Flow(program, {}))
 
     def rename(node: ast.AST) -> ast.AST:
@@ -31,6 +33,15 @@ def with_plain_names(program: Program) -> Program:
         )
 
     return replace(program, trees={program.launch.entry: _with_shorthands(syntax.transform(program.tree, rename))})
+
+
+def _with_classes_outside(program: Program) -> Program:
+    """A Function is recorded where it is applied, which may be inside a callback."""
+    flow = Flow(program, {})
+    for node, owner in flow.owner.items():
+        if isinstance(node, ast.ClassDef) and all(_home(flow, read) is not owner for read in flow.reads(node)):
+            return _with_classes_outside(program.edited({owner: [syntax.changed(node), syntax.rewrite(owner, {node: None})]}))
+    return program
 
 
 def _in_backward(program: Program, node: ast.Return) -> bool:
@@ -64,7 +75,8 @@ def _choose(flow: Flow) -> dict[str, str]:
         replaced = {other for other in beside if last_read.get(other, 0) == at or isinstance(node, ast.ClassDef)}
         captured = {other for other in holders if last_read.get(other) == float("inf")}
         taken = {chosen[other] for other in (beside - replaced) | captured}
-        chosen[name] = _free(_hint(name), taken | _RESERVED)
+        leaf = leaf_of(getattr(node, "value", None))
+        chosen[name] = _free((leaf and leaf.hint) or _hint(name), taken | _RESERVED)
         holders = [other for other in holders if other not in beside or chosen[other] != chosen[name]] + [name]
     return chosen
 

@@ -37,11 +37,11 @@ SOURCE: list[Pass] = [
 
 # These keep each surviving value's shape, so the recorded facts stay true.
 TRANSCRIPT_FIRST: list[Pass] = [
-    move_to_cpu, move_roots, narrow_containers, delete_effects, unwrap_callbacks, make_leaves, drop_callback_parameters,
+    move_to_cpu, move_roots, narrow_containers, delete_effects, unwrap_callbacks, shift_parameters, make_leaves, drop_callback_parameters,
     bypass_alike,
 ]  # fmt: skip
 TRANSCRIPT: list[Pass] = [
-    drop_arguments, shrink_numbers, shift_parameters, reshape_leaves, bypass_any, *TRANSCRIPT_FIRST, unwrap_blocks,
+    drop_arguments, shrink_numbers, reshape_leaves, bypass_any, *TRANSCRIPT_FIRST, unwrap_blocks,
     simplify_leaves, share_leaves, simplify_layers,
 ]  # fmt: skip
 TRANSCRIPT_LAST: list[Pass] = [return_failing_call, inline]

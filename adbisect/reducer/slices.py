@@ -11,6 +11,7 @@ from adbisect.model.transcript import VARIABLE, Statement, Transcript
 from adbisect.reducer import syntax
 from adbisect.reducer.flow import Flow, assignment, with_tree
 from adbisect.reducer.leaves import Leaf
+from adbisect.reducer.passes.callbacks import failing_callbacks, isolated
 from adbisect.reducer.passes.fresh_leaves import cuts_at
 from adbisect.reducer.program import STANDALONE, Program
 from adbisect.reducer.search import Knowledge
@@ -40,7 +41,7 @@ class Slicer:
         elif failure.about_finiteness or failure.kind == "signal" or failure.phase == "forward":
             groups = [focused, map(self.slice, few), map(self.slice, many)]
         else:
-            groups = [map(self.slice, few), focused, map(self.slice, many)]
+            groups = [self._isolated(), map(self.slice, few), focused, map(self.slice, many)]
         everything = len(self.effects)
         groups.append(self.slice(everything, True, whole) for whole in (False, True))
         yield from (program for group in groups for program in group if program)
@@ -97,6 +98,12 @@ class Slicer:
             blamed = [node for node in blamed if syntax.marks(node).raised and not cause]
         for node in list(reversed(blamed))[:3]:
             yield from cuts_at(flow, node, self.knowledge)
+
+    def _isolated(self) -> Iterator[Program | None]:
+        """The body of the callback that fails, without all that leads up to its call."""
+        if program := self.slice(0):
+            flow = Flow(program, self.facts)
+            yield from (isolated(flow, node) for node in failing_callbacks(flow, self.knowledge)[:1])
 
     def _find_root(self) -> int | None:
         raised = [index for index, each in enumerate(self.statements) if each.raised]

@@ -24,9 +24,7 @@ from adbisect.probes.tracer import Tracer
 
 WALKS_FOR_EACH_LINE = 8
 MOST_CUTS = 16
-_LOGGING = re.compile(
-    r"print|\blog(ger|ging)?\b(?!\()|\blog\w*\.|wandb|writer|\.format\(|\bf[\"']|assert|^\s*(if|while) "
-)
+_LOGGING = re.compile(r"print|\blog(ger|ging)?\.|\.log(_\w+)?\([\"'{]|wandb|writer|\.format\(|\bf[\"']|^\s*(if|while|assert) ")
 _WORDS = {
     "_local_scalar_dense": ("item", "item() or float()"), "detach": ("detach", "detach()"), "data": ("data", ".data"),
     "tolist": ("tolist", "tolist()"), "_to_copy": ("to", "a cast to integers"), "rebuilt": ("tensor", "torch.tensor()"),

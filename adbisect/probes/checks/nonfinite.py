@@ -43,6 +43,7 @@ class Origin:
     is_nan: bool
     deliberate: bool = False  # an infinity that the program wrote down, such as a mask's
     overflow: bool = False
+    arrives_as: str = ""  # an infinity often turns into NaN on its way
 
 
 GARBAGE = Origin(NOWHERE, "forward", "", "", 0, True)  # from unwritten memory, which is another check's finding
@@ -136,6 +137,7 @@ class Nonfinite(Check):
         origin = self._origin_of(tensor)
         if origin is None or origin is GARBAGE:
             return
+        origin.arrives_as = origin.arrives_as or _kind_in(tensor)
         if self.scaler:
             self.overflowed = True
             self.skipped = [*self.skipped[-7:], (origin, what)]
@@ -152,7 +154,8 @@ class Nonfinite(Check):
         subject = f"the pullback of {name}" if "Backward" in origin.operator else _PLAIN_WORDS.get(name, name)
         self.found(
             origin.site, origin.phase, f"{subject} {origin.story}", _FIXES.get(name, fix), operator=origin.operator,
-            step=origin.step, clues=[Clue(f"it reaches {what}", where.place)], explains_failure=explains,
+            step=origin.step, clues=[Clue(f"it reaches {what}" + " as NaN" * (origin.arrives_as == "nan" and not origin.is_nan), where.place)],
+            signature=origin.arrives_as, explains_failure=explains,
         )  # fmt: skip
 
     def failed(self, op: Op, error: Exception) -> None:
@@ -189,6 +192,10 @@ class Nonfinite(Check):
         if self.skipped and not any(origin.overflow for origin, _ in self.skipped):
             origin, what = self.skipped[-1]
             self._report(origin, f"{what}; no smaller scale mends that, so GradScaler skips the step", NOWHERE)
+
+
+def _kind_in(tensor: Tensor) -> str:
+    return "nan" if tensor.isnan().any() else "inf"
 
 
 def _has_zero(tensor: Tensor) -> bool:

@@ -49,6 +49,7 @@ class Callback:
             if self.recorded:
                 return function(*args, **kwargs)
             self.recorded = True
+            self.definition.body.clear()
             with scribe.paused():
                 return self._record(args, kwargs)
 
@@ -59,15 +60,11 @@ class Callback:
         self.scope.modes, scribe.scope = current_modes(), self.scope
         try:
             self._write_header(args, kwargs)
-            # What a body returns if it fails first, so that the reproducer is valid apart from its failure.
-            tensor = next((leaf for leaf in private.leaves(args) if isinstance(leaf, Tensor)), None)
             try:
                 with scribe.resumed():
                     result = self.function(*args, **kwargs)
             except Exception:
-                if tensor is not None:
-                    suffix = "" if self.method else ".sum()"
-                    self.scope.statements.append(Statement(f"return {scribe.spell(tensor)}{suffix}", role="effect"))
+                self.scope.statements.append(Statement(f"return {self._stand_in(args)}", role="effect"))
                 raise
             if result is not None:
                 code = f"return {spell_or_none(scribe, result)}"
@@ -75,6 +72,13 @@ class Callback:
             return result
         finally:
             scribe.scope = outer
+
+    def _stand_in(self, args: tuple[Any, ...]) -> str:
+        """What a body returns if it fails first, so that the reproducer is valid apart from its failure."""
+        if self.name == "backward":
+            return "None, " * len(args[0].needs_input_grad)
+        tensor = next((leaf for leaf in private.leaves(args) if isinstance(leaf, Tensor)), None)
+        return "0.0" if tensor is None else self.scribe.spell(tensor) + ".sum()" * (not self.method)
 
     def _write_header(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hints: list[str] = []

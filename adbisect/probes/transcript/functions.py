@@ -42,13 +42,13 @@ def _apply(scribe: Scribe, apply: Any, cls: Any, *args: Any, **kwargs: Any) -> A
         definition = Statement(f"class {name}(torch.autograd.Function):", name, "definition")
         if cls.generate_vmap_rule:
             definition.body.append(Statement("generate_vmap_rule = True", role="effect"))
-        methods = _record_methods(scribe, cls, definition)
+        methods = _record_methods(scribe, cls, definition, len(args) + len(kwargs))
         recording = type(cls)(cls.__name__, (cls,), {**methods, "__module__": cls.__module__})
         code = spelling.call(f"{name}.apply", [spell_or_none(scribe, each) for each in (*args, *kwargs.values())], {})
         return scribe.record(code, partial(apply, recording, *args, **kwargs), "out", definitions=[definition])
 
 
-def _record_methods(scribe: Scribe, cls: Any, definition: Statement) -> dict[str, Any]:
+def _record_methods(scribe: Scribe, cls: Any, definition: Statement, inputs: int) -> dict[str, Any]:
     methods, fills_context = {}, None
     for name in _METHODS:
         function = getattr(cls, name)
@@ -61,6 +61,9 @@ def _record_methods(scribe: Scribe, cls: Any, definition: Statement) -> dict[str
         else:
             callback.scope.forward = fills_context
         callback.decorators = "@staticmethod\n" + "@torch.autograd.function.once_differentiable\n" * once
+        if name == "backward":  # until it runs, which the failure may prevent
+            callback.definition.code = "@staticmethod\ndef backward(ctx, *gradients):"
+            callback.definition.body.append(Statement("return " + "None, " * inputs, role="effect"))
         definition.body.append(callback.definition)
         methods[name] = staticmethod(once_differentiable(callback.wrapper) if once else callback.wrapper)
     return methods

@@ -177,6 +177,7 @@ def _spell_layer_call(scribe: Scribe, layer: nn.Module, args: Any, kwargs: dict[
 def _rebind(scribe: Scribe, layer: nn.Module, call: str) -> None:
     name = scribe.spell(layer)
     scribe.bind(layer, scribe.write(f"{name}.{call}", hint=name.rpartition("__")[0]))
+    scribe.scope.statements[-1].blocks = ()  # it happened earlier, wherever it is noticed
 
 
 def _convert(scribe: Scribe, convert: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from adbisect.reducer.program import Program
 from adbisect.reducer.search import Knowledge
 
 # Without these, the call would go wrong later or prove nothing, which a run that stops at the failure cannot show.
-_ESSENTIAL = {"error_if_nonfinite", "create_graph", "use_reentrant", "backend"}
+_ESSENTIAL = {"error_if_nonfinite", "create_graph", "use_reentrant", "backend", "dim"}
 
 
 def drop_arguments(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:

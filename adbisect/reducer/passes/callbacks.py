@@ -10,6 +10,7 @@ from adbisect.reducer.flow import METHODS, Flow, assignment
 from adbisect.reducer.gate import Proposal
 from adbisect.reducer.leaves import Leaf
 from adbisect.reducer.passes.containers import subscripts_of
+from adbisect.reducer.passes.fresh_leaves import stand_ins
 from adbisect.reducer.program import Program
 from adbisect.reducer.search import Knowledge
 
@@ -63,8 +64,17 @@ def unwrap_callbacks(program: Program, knowledge: Knowledge) -> Iterator[Proposa
         if isinstance(node, ast.FunctionDef):
             for decorator in node.decorator_list[1:]:
                 yield Proposal(syntax.identity(decorator), partial(flow.edited, {decorator: None}))
-            if not knowledge.failure.pullback and any(syntax.marks(each).raised for each in syntax.statements(node)):
-                yield Proposal((syntax.identity(node), "alone"), partial(_isolated, flow, node))
+    for node in failing_callbacks(flow, knowledge):
+        yield Proposal((syntax.identity(node), "alone"), partial(isolated, flow, node))
+
+
+def failing_callbacks(flow: Flow, knowledge: Knowledge) -> list[ast.FunctionDef]:
+    """Those whose failure may not need them, innermost first."""
+    functions = [node for node in reversed(flow.statements) if isinstance(node, ast.FunctionDef)]
+    needed = (knowledge.failure.pullback or "").removesuffix("Backward") + "__"
+    if any(isinstance(node, ast.ClassDef) and node.name.startswith(needed) for node in flow.statements):
+        return []
+    return [node for node in functions if any(syntax.marks(each).raised for each in syntax.statements(node))]
 
 
 def _unwrapped(flow: Flow, use: Use) -> Program | None:
@@ -76,7 +86,7 @@ def _unwrapped(flow: Flow, use: Use) -> Program | None:
     return flow.edited({use.function: None, use.statement: steps}, renamed)
 
 
-def _isolated(flow: Flow, function: ast.FunctionDef) -> Program | None:
+def isolated(flow: Flow, function: ast.FunctionDef) -> Program | None:
     """The body that fails, at the top level, with leaves for all that it was handed."""
     handed = [parameter.arg for parameter in function.args.args]
     steps: list[ast.stmt] = [
@@ -155,8 +165,9 @@ def shift_parameters(program: Program, knowledge: Knowledge) -> Iterator[Proposa
         parameter, given = use.parameters[0].arg, flow.facts(getattr(use.arguments[0], "id", ""))
         for name, node, facts in flow.computed():
             if given and flow.owner.get(node) is use.function and parameter in flow.ancestors([name]) and facts.plain:
-                leaf = replace(Leaf.like(facts), requires_grad=given.requires_grad and "float" in facts.dtype)
-                yield Proposal(name, partial(_shifted, flow, use, name, leaf))
+                for leaf in stand_ins(facts, knowledge):
+                    leaf = replace(leaf, requires_grad=given.requires_grad and "float" in facts.dtype)
+                    yield Proposal((name, leaf.fill, bool(leaf.values)), partial(_shifted, flow, use, name, leaf))
 
 
 def _shifted(flow: Flow, use: Use, name: str, leaf: Leaf) -> Program | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from adbisect.model.transcript import TensorFacts
+from adbisect.model.transcript import UNNAMED, TensorFacts
 from adbisect.reducer import syntax
 from adbisect.reducer.flow import METHODS, Flow, assignment
 from adbisect.reducer.gate import Proposal
@@ -20,7 +20,7 @@ def make_leaves(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
     for name, node, facts in flow.computed():
         if leaf_of(node.value) or not facts.plain or _is_the_fault(name, facts, flow, knowledge):
             continue
-        for leaf in _fills(facts, knowledge):
+        for leaf in stand_ins(facts, knowledge):
             key = (name, leaf.fill, leaf.cloned, leaf.values is None)
             yield Proposal(key, partial(with_leaves, flow, {name: leaf}, False))
             if facts.requires_grad and _readers_of_gradients(flow):
@@ -30,7 +30,7 @@ def make_leaves(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
 def cuts_at(flow: Flow, node: ast.stmt, knowledge: Knowledge) -> Iterator[Program | None]:
     """Programs in which all operands of `node` are leaves."""
     computed = {name: facts for name, _, facts in flow.computed() if facts.plain}
-    fills = {name: _fills(computed[name], knowledge, True) for name in flow.reads(node) if name in computed}
+    fills = {name: stand_ins(computed[name], knowledge, True) for name in flow.reads(node) if name in computed}
     for choice in range(max(map(len, fills.values()), default=0)):
         leaves = {name: options[min(choice, len(options) - 1)] for name, options in fills.items()}
         yield with_leaves(flow, leaves, bool(_readers_of_gradients(flow)))
@@ -42,12 +42,13 @@ def _is_the_fault(name: str, facts: TensorFacts, flow: Flow, knowledge: Knowledg
     return bool(failing) and facts.node == failing and sum(each.node == failing for _, _, each in flow.computed()) == 1
 
 
-def _fills(facts: TensorFacts, knowledge: Knowledge, values_matter: bool = False) -> list[Leaf]:
+def stand_ins(facts: TensorFacts, knowledge: Knowledge, values_matter: bool = False) -> list[Leaf]:
     plain, failure = Leaf.like(facts), knowledge.failure
     leaves = [plain]
     if facts.node and facts.requires_grad and re.search(r"in-?place|leaf|leaves", failure.message):
         leaves.append(replace(plain, cloned=True))
     values_matter |= failure.about_finiteness or failure.kind == "signal" or failure.condition is not None
+    values_matter |= failure.type == "GradcheckError"
     values_matter |= "float" not in facts.dtype and failure.phase == "forward"
     if values_matter and knowledge.use_data:
         # A NaN that is handed in would take the place of the operation that made it.
@@ -71,7 +72,7 @@ def with_leaves(flow: Flow, leaves: Mapping[str, Leaf], retarget: bool) -> Progr
     hoisted: dict[ast.stmt, list[ast.stmt]] = {}
     for name, leaf in leaves.items():
         node = flow.definition[name]
-        new = assignment(name, leaf.node(), replace(syntax.marks(node), role="input", raised=False))
+        new = assignment(name, replace(leaf, hint=_telling_name(flow, name)).node(), replace(syntax.marks(node), role="input", raised=False))
         owner = flow.owner.get(node)
         if owner and owner.name not in METHODS:  # a transform or a compiler treats what is made inside it differently
             hoisted.setdefault(flow.outermost(node), []).append(new)
@@ -87,6 +88,16 @@ def with_leaves(flow: Flow, leaves: Mapping[str, Leaf], retarget: bool) -> Progr
                 is_list = isinstance(reader, ast.List | ast.Tuple)
                 edits[reader] = ast.List([one], ast.Load()) if is_list else one
     return flow.edited(edits)
+
+
+def _telling_name(flow: Flow, name: str) -> str:
+    """A value that the user did not name takes the name of what it was computed from."""
+    for _ in range(3):
+        if name.rpartition("__")[0] not in UNNAMED:
+            return name.rpartition("__")[0]
+        node = flow.definition[name]
+        name = next((read for read in flow.reads(node) if flow.facts(read) and isinstance(node, ast.Assign)), name)
+    return "x"
 
 
 def _readers_of_gradients(flow: Flow) -> list[tuple[ast.stmt, ast.expr]]:

@@ -25,6 +25,12 @@ def shrink_numbers(program: Program, knowledge: Knowledge) -> Iterator[Proposal]
         yield Proposal(tuple(plan.items()), partial(_shrunk, program, sites, plan, False), resizes=True)
         if any(leaf.values and plan.keys() & leaf.shape for leaf in map(leaf_of, sites) if leaf):
             yield Proposal((*plan.items(), "end"), partial(_shrunk, program, sites, plan, True), resizes=True)
+    # In BatchNorm1d(2) on a [2, 2] leaf, the 2 is the size of only one of the axes.
+    constants = [site for site in sites if not leaf_of(site)]
+    for shape in dict.fromkeys(leaf.shape for leaf in map(leaf_of, sites) if leaf and len(leaf.shape) > 1):
+        for axis, size in enumerate(shape):
+            if size > 1 and any(_sizes(site) == (size,) for site in constants):
+                yield Proposal((shape, axis), partial(_axis_shrunk, program, sites, shape, axis), resizes=True)
     for site in sites:
         if isinstance(site, ast.Constant) and _sizes(site)[0] > 1:
             yield Proposal(syntax.identity(site), partial(program.edited, {site: ast.Constant(1)}), resizes=True)
@@ -60,4 +66,14 @@ def _shrunk(program: Program, sites: list[ast.expr], plan: Mapping[int, int], fr
         if sizes != _sizes(site):
             leaf = leaf_of(site)
             edits[site] = leaf.resized(sizes, from_end).node() if leaf else ast.Constant(sizes[0])
+    return program.edited(edits)
+
+
+def _axis_shrunk(program: Program, sites: list[ast.expr], shape: tuple[int, ...], axis: int) -> Program:
+    edits: dict[ast.AST, ast.AST] = {}
+    for site in sites:
+        if (leaf := leaf_of(site)) and leaf.shape == shape:
+            edits[site] = leaf.resized((*shape[:axis], 1, *shape[axis + 1 :])).node()
+        elif not leaf and _sizes(site) == (shape[axis],):
+            edits[site] = ast.Constant(1)
     return program.edited(edits)
