@@ -32,7 +32,9 @@ class LiveSources:
         self.root = os.getcwd()
 
     def line(self, place: Place) -> str:
-        return linecache.getline(place.file if place.file.startswith("<") else os.path.join(self.root, place.file), place.line)
+        return linecache.getline(
+            place.file if place.file.startswith("<") else os.path.join(self.root, place.file), place.line
+        )
 
     def label(self, place: Place) -> str:
         return f"cell:{place.line}" if "ipykernel" in place.file else str(place)
@@ -83,7 +85,9 @@ class Findings:
 
 
 @contextlib.contextmanager
-def _traced(tracer: Tracer, only: Sequence[str], ignore: Sequence[str], target: str | None, *others: Observer) -> Iterator[Findings]:
+def _traced(
+    tracer: Tracer, only: Sequence[str], ignore: Sequence[str], target: str | None, *others: Observer
+) -> Iterator[Findings]:
     try:
         config = read_config(Path.cwd())
         kinds = chosen_kinds(only, ignore, config)
@@ -139,8 +143,7 @@ def ir(function: Callable[..., Any], *args: Any, order: int = 1, **kwargs: Any) 
         with _traced(tracer, (), (), None, builder) as result:
             notes = differentiate(function, args, kwargs, order, builder)
     except Exception as error:
-        failure = describe(error, tracer.user)
-        builder.fail(failure.title, failure.place, error)
+        builder.fail(describe(error, tracer.user), error)
     recorded = builder.export(prune=False)
     recorded.findings, recorded.notes = result.findings, [*notes, *result.notes]
     return PrintableIR(**vars(recorded))

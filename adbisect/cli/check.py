@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from adbisect.cli import options
+from adbisect.model.finding import KINDS
 
 
 def _kinds(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -14,7 +15,7 @@ def _kinds(context: click.Context, parameter: click.Parameter, values: tuple[str
 
 @click.command()
 @options.program_and_args
-@click.option("--only", multiple=True, callback=_kinds, metavar="KIND,...", help=f"Of: {', '.join(options.KINDS)}.")
+@click.option("--only", multiple=True, callback=_kinds, metavar="KIND,...", help=f"Of: {', '.join(KINDS)}.")
 @click.option("--ignore", multiple=True, callback=_kinds, metavar="KIND,...", help="Leave these kinds out.")
 @options.target_device
 @options.steps
@@ -33,8 +34,8 @@ def check(program: str, args: tuple[str, ...], output_format: str, **given: Any)
     project = options.project_from(program, args, given)
     with options.runner_for(project, given) as runner:
         terminal.warn_of_weak_confinement(runner)
-        wishes = [given[name] for name in ("only", "ignore", "target", "steps", "timeout")]
-        result = check_program(project, runner, *wishes, echo=terminal.ProgramOutput(terminal.messages()))
+        wishes = {name: given[name] for name in ("only", "ignore", "target", "steps", "timeout")}
+        result = check_program(project, runner, **wishes, echo=terminal.ProgramOutput(terminal.messages()))
     if output_format == "json":
         findings = [stories.finding_json(finding, project) for finding in result.findings]
         failure = stories.failure_json(result.failure, project)

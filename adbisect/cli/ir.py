@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 @click.argument("target")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]")
 @options.module_flag
-@click.option("--arg", "specs", multiple=True, metavar="SPEC", help="An argument: f16[10], name=i64[4], or an expression.")
+@click.option(
+    "--arg", "specs", multiple=True, metavar="SPEC", help="An argument: f16[10], name=i64[4], or an expression."
+)
 @click.option("--order", type=click.IntRange(1, 4), default=1, metavar="N", help="2 adds the adjoint of the adjoint.")
 @click.option("--step", type=click.IntRange(1), metavar="N", help="Show this step of a program.")
 @click.option("--module", "in_module", metavar="PATH", help="Show only what ran in this module, such as layers.3.")
@@ -71,9 +73,9 @@ def _record(name: str, args: Any, specs: Any, python: str | None, given: dict[st
         from adbisect.inspect.listing import Listing
 
         terminal.warn_of_weak_confinement(runner)
-        wishes = [given[key] for key in ("step", "everything", "timeout", "steps")]
+        wishes = {key: given[key] for key in ("step", "everything", "timeout", "steps")}
         echo = terminal.ProgramOutput(terminal.messages())
-        recorded, failure = record_ir(target, runner, *wishes, echo=echo)
+        recorded, failure = record_ir(target, runner, **wishes, echo=echo)
     return Listing(recorded, target.project), failure is not None
 
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from adbisect.model.errors import BadInput
+from adbisect.model.finding import KINDS
 
 if TYPE_CHECKING:
     from adbisect.reducer.job import Options
     from adbisect.runner.client import Runner, Settings
     from adbisect.runner.project import Project
 
-KINDS = ("promotion", "uninit", "nonfinite", "inplace", "gradient", "detached")
 JSON_VERSION = 1
 Decorator = Callable[[Any], Any]
 SECONDS = click.FloatRange(0, min_open=True)

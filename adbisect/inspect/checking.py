@@ -111,7 +111,7 @@ def check_program(
     echo: Callable[[str], None] | None = None,
 ) -> CheckResult:
     config = config_of(project)
-    checks = {"kinds": chosen_kinds(only, ignore, config), "target": target or config.target}
+    checks: dict[str, object] = {"kinds": chosen_kinds(only, ignore, config), "target": target or config.target}
     watched, plain = run_watched(project, runner, {"checks": checks}, steps, timeout, echo)
     findings = findings_of(watched)
     shown = unsilenced(findings, config, project.root, project.line)

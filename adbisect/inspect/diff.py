@@ -33,7 +33,9 @@ def compare(left: Listing, right: Listing) -> list[Row]:
     counterpart = dict(zip(_inputs(left), _inputs(right)))
     matched = {key for entry in theirs for key in entry.defines}
     rows: list[Row] = []
-    matcher = SequenceMatcher(None, [each.rough for each in ours], [each.rough for each in theirs], autojunk=len(ours) > 5000)
+    matcher = SequenceMatcher(
+        None, [each.rough for each in ours], [each.rough for each in theirs], autojunk=len(ours) > 5000
+    )
     for verdict, start, end, other_start, other_end in matcher.get_opcodes():
         if verdict != "equal":
             rows += [Row("-", each.line.text) for each in ours[start:end]]
@@ -41,7 +43,10 @@ def compare(left: Listing, right: Listing) -> list[Row]:
             continue
         for one, other in zip(ours[start:end], theirs[other_start:other_end]):
             # An operand without a counterpart has been shown as a difference already.
-            rewired = any(counterpart.get(key, mate) != mate and (mate in counterpart.values() or mate not in matched) for key, mate in zip(one.reads, other.reads))
+            rewired = any(
+                counterpart.get(key, mate) != mate and (mate in counterpart.values() or mate not in matched)
+                for key, mate in zip(one.reads, other.reads)
+            )
             counterpart |= zip(one.defines, other.defines)
             same = one.exact == other.exact and not rewired
             rows += [Row(" ", one.line.text)] if same else [Row("-", one.line.text), Row("+", other.line.text)]

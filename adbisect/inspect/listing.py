@@ -85,11 +85,15 @@ class Listing:
             results = ", ".join(map(names.name, pullback.of[:3]))
             title = f"pullback of {results} = {pullback.operator}" if results else f"pullback of {pullback.operator}"
             comment = self._source(group.place, remarks, group.fails) if group.place or remarks else ""
-            yield Line(styled("  ", (title, "bold red" if group.fails else "cyan"), "  " * bool(comment), comment), group)
+            yield Line(
+                styled("  ", (title, "bold red" if group.fails else "cyan"), "  " * bool(comment), comment), group
+            )
             if not group.instructions and not group.fails and pullback.receives:
                 yield Line(styled((f"    passes {', '.join(map(names.name, pullback.receives))} on", "dim")), group)
         elif (group.place or remarks) and not (in_adjoint and not group.within):
-            yield Line(styled("  ", self._source(group.place, remarks, not previous or previous.place != group.place)), group)
+            yield Line(
+                styled("  ", self._source(group.place, remarks, not previous or previous.place != group.place)), group
+            )
         yield from self._instructions(group, "    " if pullback else "  ")
         if group.fails and not group.failing:
             wanted = self.ir.fault.wanted if self.ir.fault else []
@@ -106,12 +110,17 @@ class Listing:
 
     def _instructions(self, group: Group, indent: str) -> Iterator[Line]:
         names, context = self.names, (group.place, group.within)
-        heads = [", ".join(f"{names.name(key)}: {names.type(key)}" for key in each.defined) for each in group.instructions]
+        heads = [
+            ", ".join(f"{names.name(key)}: {names.type(key)}" for key in each.defined) for each in group.instructions
+        ]
         width = max((len(head) for head in heads if len(head) <= 32), default=0)
         for instruction, head in zip(group.instructions, heads):
             if group.pullback and instruction.within and (instruction.place, instruction.within) != context:
                 context = (instruction.place, instruction.within)
-                yield Line(styled(indent, self._source(instruction.place, [f"in {each}" for each in instruction.within])), group)
+                yield Line(
+                    styled(indent, self._source(instruction.place, [f"in {each}" for each in instruction.within])),
+                    group,
+                )
             if instruction.op == "store":
                 leaf, gradient = instruction.operands
                 body = f"{names.name(leaf)}.grad {'+=' if instruction.kwargs['adds'] else '='} {names.name(gradient)}"
@@ -150,7 +159,11 @@ class Listing:
         times = len(fold.groups) // fold.period
         size = sum(len(group.instructions) for group in fold.groups) // times
         first, last = (_common_module(groups) for groups in (fold.groups[: fold.period], fold.groups[-fold.period :]))
-        where = f", in {first}" + f" to {last}" * (first != last) if first and last else ""
+        where = (
+            f", in {first}" + f" to {last}" * (first != last)
+            if first and not fold.first.module.startswith(first)
+            else ""
+        )
         defined = [key for group in fold.groups for each in group.instructions for key in each.defined]
         span = f" ({self.names.name(defined[0])} to {self.names.name(defined[-1])})" if defined else ""
         summary = f"  ... the {plural(size, 'operator')} above, {plural(times, 'more time')}{where}{span}"
@@ -158,6 +171,6 @@ class Listing:
 
 
 def _common_module(groups: list[Group]) -> str:
-    """The numbered module that most of the groups ran in."""
-    paths = [re.match(r".*?\d+\b", group.module) for group in groups]
-    return next(iter(Counter(path[0] for path in paths if path).most_common(1)), ("", 0))[0]
+    """The numbered module that most of the groups ran in, if there is one."""
+    paths = Counter(path[0] for group in groups if (path := re.match(r".*?\d+\b", group.module)))
+    return next((path for path, count in paths.items() if 2 * count > len(groups)), "")

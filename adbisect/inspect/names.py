@@ -82,7 +82,11 @@ class Names:
         """`f16 -> f64` where a result is wider than a tensor that went into it."""
         if instruction.role or instruction.name.endswith("_like") or instruction.name.startswith("new_"):
             return None
-        operands = [short(self.values[key].dtype) for key in instruction.operands if self.values[key].shape or instruction.name == "_to_copy"]
+        operands = [
+            short(self.values[key].dtype)
+            for key in instruction.operands
+            if self.values[key].shape or instruction.name == "_to_copy"
+        ]
         results = [short(self.values[key].dtype) for key in instruction.defined[:1]]
         narrowest = min((dtype for dtype in operands if dtype in _BITS), key=_BITS.__getitem__, default=None)
         if narrowest and results and _BITS.get(results[0], 0) > _BITS[narrowest]:
@@ -97,7 +101,9 @@ def short(dtype: str) -> str:
 def type_of(value: Value) -> str:
     """f32[2,3], with ~ where it is not contiguous, and with its device and layout where they are unusual."""
     layout = {"contiguous": "", "strided": "~"}.get(value.layout, f" {value.layout}")
-    return f"{short(value.dtype)}[{','.join(map(str, value.shape))}]{layout}" + f" on {value.device}" * (value.device != "cpu")
+    return f"{short(value.dtype)}[{','.join(map(str, value.shape))}]{layout}" + f" on {value.device}" * (
+        value.device != "cpu"
+    )
 
 
 def spell(instruction: Instruction, use: Any) -> str:
@@ -112,7 +118,10 @@ def spell(instruction: Instruction, use: Any) -> str:
     shown = {
         key: value
         for key, value in instruction.kwargs.items()
-        if (value not in _BOOKKEEPING or (key == "device" and instruction.name == "_to_copy" and "dtype" not in instruction.kwargs))
+        if (
+            value not in _BOOKKEEPING
+            or (key == "device" and instruction.name == "_to_copy" and "dtype" not in instruction.kwargs)
+        )
         and key != "pin_memory"
     }
     listed = [*map(argument, instruction.args), *(f"{key}={argument(value)}" for key, value in shown.items())]

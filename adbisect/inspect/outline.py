@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from adbisect.inspect.names import Names
@@ -36,6 +36,7 @@ class Fold:
 
     groups: list[Group]
     period: int
+    first: Group  # of those that it repeats
 
 
 def groups_of(ir: IR) -> list[Group]:
@@ -70,7 +71,11 @@ def _place(finding: Finding, groups: list[Group], ir: IR) -> None:
         names = (finding.operator, "_local_scalar_dense" if finding.operator == "item" else "")
         named = [each for each in here if each.name in names]
         pullback = group.pullback
-        by_pullback = pullback and finding.operator in (pullback.node, pullback.operator) and (here or pullback.place == finding.place)
+        by_pullback = (
+            pullback
+            and finding.operator in (pullback.node, pullback.operator)
+            and (here or pullback.place == finding.place)
+        )
         if named or by_pullback:
             group.findings.append((named[-1] if named else None, finding))
             group.stands_out = True
@@ -105,14 +110,27 @@ def folded(groups: list[Group], names: Names) -> list[Group | Fold]:
             period, times = _longest_repeat(keys, next_alike, start, end)
             repeats = groups[start + period : start + period * times]
             if sum(len(group.instructions) for group in repeats) >= FEWEST_FOLDED:
-                items += [*fold(start, start + period), Fold(repeats, period)]
+                items += [*fold(start, start + period), Fold(repeats, period, groups[start])]
                 start += period * times
             else:
-                items.append(groups[start])
+                items += _folded_inside(groups[start], names)
                 start += 1
         return items
 
     return fold(0, len(groups))
+
+
+def _folded_inside(group: Group, names: Names) -> list[Group | Fold]:
+    """One call of a recurrent layer unrolls into many turns, all from one line."""
+    if group.pullback or group.stands_out or len(group.instructions) < 2 * FEWEST_FOLDED:
+        return [group]
+    items: list[Group | Fold] = []
+    for item in folded([replace(group, instructions=[each]) for each in group.instructions], names):
+        if isinstance(item, Group) and items and isinstance(items[-1], Group):
+            items[-1].instructions += item.instructions
+        else:
+            items.append(item)
+    return items
 
 
 def _longest_repeat(keys: list[int], next_alike: dict[int, int], start: int, end: int) -> tuple[int, int]:

@@ -41,9 +41,15 @@ def dot(listing: Listing, groups: list[Group]) -> str:
             lines.append(f"  n{source} -> n{target};")
         else:
             colour = "#cc0000" if style == "wanted" else "#8844aa" if label else "#bbbbbb"
-            lines.append(f'  n{source} -> n{target} [style=dashed, color="{colour}", xlabel={_quoted([label])}, constraint=false];')
+            look = f'style=dashed, color="{colour}", xlabel={_quoted([label])}, constraint=false'
+            lines.append(f"  n{source} -> n{target} [{look}];")
     for (source, target), (style, _) in edges.items():
-        if style != "value" and style != "gradient" and {source, target} <= shown and _is_pullback_of(groups[target], groups[source]):
+        if (
+            style != "value"
+            and style != "gradient"
+            and {source, target} <= shown
+            and _is_pullback_of(groups[target], groups[source])
+        ):
             lines.append(f"  {{ rank=same; n{source}; n{target}; }}")
     return "\n".join([*lines, "}"])
 
@@ -65,7 +71,8 @@ def _boxes(group: Group, listing: Listing) -> list[Group]:
     wanted = set(listing.ir.fault.wanted if listing.ir.fault else ())
     return [
         Group(
-            group.section, [each], None, group.place, fails=each is group.failing or not wanted.isdisjoint(each.overwrites),
+            group.section, [each], None, group.place,
+            fails=each is group.failing or not wanted.isdisjoint(each.overwrites),
             failing=group.failing if each is group.failing else None,
             findings=[pair for pair in group.findings if pair[0] is each],
         )
@@ -74,7 +81,9 @@ def _boxes(group: Group, listing: Listing) -> list[Group]:
 
 
 def _is_pullback_of(group: Group, forward: Group) -> bool:
-    return bool(group.pullback and group.pullback.of[:1] and group.pullback.of[:1] == forward.instructions[0].defined[:1])
+    return bool(
+        group.pullback and group.pullback.of[:1] and group.pullback.of[:1] == forward.instructions[0].defined[:1]
+    )
 
 
 def _edges(groups: list[Group], listing: Listing) -> dict[tuple[int, int], tuple[str, str]]:
@@ -98,7 +107,9 @@ def _edges(groups: list[Group], listing: Listing) -> dict[tuple[int, int], tuple
             maker |= dict.fromkeys(group.pullback.receives, n)
         if group.fails and group.pullback and listing.ir.fault:
             for key in listing.ir.fault.wanted:
-                writers = [m for m, other in enumerate(groups) if any(key in each.overwrites for each in other.instructions)]
+                writers = [
+                    m for m, other in enumerate(groups) if any(key in each.overwrites for each in other.instructions)
+                ]
                 sources = [*writers, *([maker[key]] if key in maker else [])]
                 edges |= {(source, n): ("wanted", listing.names.use(key, group.section)) for source in sources}
     return edges
@@ -113,7 +124,9 @@ def _neighbourhood(groups: list[Group], edges: dict[tuple[int, int], tuple[str, 
         neighbours[source].append(target)
         neighbours[target].append(source)
     found = [n for n, group in enumerate(groups) if group.fails or group.findings]
-    found = found or [next((n for n, group in enumerate(groups) if group.pullback and not listing.ir.fault), len(groups) - 1)]
+    found = found or [
+        next((n for n, group in enumerate(groups) if group.pullback and not listing.ir.fault), len(groups) - 1)
+    ]
     for n in found:
         found += [other for other in dict.fromkeys(neighbours[n]) if other not in found]
         if len(found) >= MOST_BOXES:
@@ -126,7 +139,9 @@ def _attributes(group: Group, listing: Listing) -> str:
     lines = [f"pullback of {group.pullback.operator}"] if group.pullback else []
     for each in group.instructions[:MOST_LINES]:
         head = ", ".join(f"{names.name(key)}: {names.type(key)}" for key in each.defined)
-        lines.append(textwrap.shorten(f"{head} = " * bool(head) + names.call(each, group.section), 64, placeholder=" ..."))
+        lines.append(
+            textwrap.shorten(f"{head} = " * bool(head) + names.call(each, group.section), 64, placeholder=" ...")
+        )
     lines += ["..."] * (len(group.instructions) > MOST_LINES)
     lines += [listing.sources.label(group.place)] if group.place else []
     remarks = [f"{finding.kind}: {finding.message}" for _, finding in group.findings]

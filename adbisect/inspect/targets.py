@@ -37,7 +37,9 @@ def open_target(text: str, specs: Sequence[str], order: int, args: Sequence[str]
     try:
         ast.parse(expression, mode="eval")
     except (SyntaxError, ValueError):
-        raise BadInput(f"{text} is neither a file nor a Python expression; try file.py:f, torch.tanh or a lambda") from None
+        raise BadInput(
+            f"{text} is neither a file nor a Python expression; try file.py:f, torch.tanh or a lambda"
+        ) from None
     if home is None and expression.isidentifier():
         home = _file_defining(expression)
     if home and home.endswith(".py") and not os.path.isfile(home):

@@ -29,7 +29,12 @@ class Finding:
     step: int = 1  # counts backward passes
     count: int = 1
     explains_failure: bool = False
-    signature: str = ""  # with kind, phase and operator: what a reproducer of this finding must keep
+    signature: str = ""  # what else tells it from others of its kind, such as the two dtypes
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """What a reproducer of this finding must keep."""
+        return self.kind, self.phase, self.operator, self.signature
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ class Value:
 
 @dataclass
 class Instruction:
-    # An operator, "aten.mul.Tensor"; or without a dot, an event: "detach", "data", "numpy", "tolist", "store".
+    # An operator, "aten.mul.Tensor"; or without a dot: "tensor", "detach", "data", "numpy", "tolist", "store".
     op: str
-    # JSON values, in which {"value": id} is a tensor and {"torch": name}, {"device": ...} and {"number": ...} are constants.
+    # JSON values. {"value": id} is a tensor; {"torch": name}, {"device": ...} and {"number": ...} are constants.
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: list[int | None] = field(default_factory=list)

@@ -24,7 +24,7 @@ def outline(tensor: Tensor) -> TensorFacts:
         node = tensor.grad_fn
     except RuntimeError:  # a view whose base was written where autograd forbids it
         node = None
-    name = node and node_name(node.name())
+    name = node_name(node.name()) if node else None
     return TensorFacts(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.requires_grad, tensor.device.type, name)
 
 

@@ -1,4 +1,4 @@
-"""What is known about a storage. The record hangs on the storage itself, so all views share it and it dies with them."""
+"""What is known about a storage. The record hangs on the storage, so all views share it and it dies with them."""
 
 import ctypes
 import zlib

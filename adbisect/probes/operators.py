@@ -1,6 +1,6 @@
 """One call of an operator as observers see it, and what its schema says about it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -51,7 +51,7 @@ class Op:
     built_in: bool  # part of one of torch's own pullbacks, or of the engine
     call: int  # the forward call whose pullback will follow from this one; 0 if none will
     result: Any = None
-    outputs: list[Tensor] | tuple[()] = ()
+    outputs: Sequence[Tensor] = ()
 
     def argument(self, name: str) -> Any:
         if name in self.kwargs or name not in self.signature.parameters:

@@ -107,8 +107,9 @@ def autocast_is_on(manager: torch.autocast) -> bool:
     return bool(manager._enabled)
 
 
-def switch_autocast_off(manager: torch.autocast) -> None:
+def switched_off(manager: torch.autocast) -> torch.autocast:
     manager._enabled = False
+    return manager
 
 
 def saved_operands(node: Node) -> list[Tensor]:

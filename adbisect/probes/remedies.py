@@ -164,7 +164,7 @@ def one_dtype(name: str) -> None:
     torch.set_default_dtype(dtype)
     _around_calls(around)
     _patches.wrap(torch, "from_numpy", lambda from_numpy, array: converted(from_numpy(array)))
-    _patches.wrap(torch.autocast, "__enter__", lambda enter, self: private.switch_autocast_off(self) or enter(self))
+    _patches.wrap(torch.autocast, "__enter__", lambda enter, self: enter(private.switched_off(self)))
 
 
 def _if_dtype(change: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -3,6 +3,7 @@
 import builtins
 import importlib
 import importlib.util
+import inspect
 import math
 import os
 import re
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from adbisect.model.failure import headline
 from adbisect.probes import private
 from adbisect.probes.listing import builders
 from adbisect.probes.listing.function import differentiate, parameter_names, tracked
@@ -68,15 +70,20 @@ class _Target:
             self.namespace |= self._load(self.module)
         elif self.expression.isidentifier():
             homes = (torch, nn.functional, torch.linalg, torch.special, torch.fft, nn)
-            self.namespace |= {self.expression: getattr(home, self.expression) for home in reversed(homes) if hasattr(home, self.expression)}
+            for home in [home for home in homes if hasattr(home, self.expression)][:1]:
+                self.namespace[self.expression] = getattr(home, self.expression)
         try:
             found = eval(self.expression, self.namespace)
             if isinstance(found, type):
                 found = found.apply if issubclass(found, torch.autograd.Function) else found()
         except NameError as error:
-            self._refuse(f"{error.name} is not defined in {self.module or 'the working folder or torch'}; name it as file.py:function")
+            self._refuse(
+                f"{error.name} is not defined in {self.module or 'this folder or torch'}; name it as file.py:function"
+            )
         except Exception as error:
-            self._refuse(f"cannot make {self.expression}: {error}; give a function, or a call such as 'nn.Linear(3, 2)'")
+            self._refuse(
+                f"cannot make {self.expression}: {error}; give a function, or a call such as 'nn.Linear(3, 2)'"
+            )
         if not callable(found):
             self._refuse(f"{self.expression} is a {type(found).__name__}; give a function or a module")
         return found  # type: ignore[no-any-return]
@@ -95,7 +102,9 @@ class _Target:
             # A script often fails at its end, which is why its functions are being looked at.
             if re.split(r"\W", self.expression)[0] not in vars(module or object):
                 self._refuse(f"importing {source} fails with {type(error).__name__}: {error}; mend that first")
-            self.session.emit("note", f"Importing {source} ends with {type(error).__name__}, after the target is defined.")
+            self.session.emit(
+                "note", f"Importing {source} ends with {type(error).__name__}, after the target is defined."
+            )
         return dict(vars(module))
 
     def _arguments(self, specs: list[str]) -> tuple[list[Any], dict[str, Any]]:
@@ -108,7 +117,7 @@ class _Target:
             try:
                 value = tracked(eval(code, namespace))
             except Exception as error:
-                self._refuse(f"--arg {spec} fails with {type(error).__name__}: {error}; write it like f32[2,3], or as a Python expression")
+                self._refuse(f"--arg {spec} fails with {error!r}; write it like f32[2,3], or as a Python expression")
             if keyword:
                 kwargs[keyword[1]] = value
             else:
@@ -117,9 +126,10 @@ class _Target:
 
     def _guess(self, function: Callable[..., Any]) -> list[str]:
         required = parameter_names(function, required=True)
-        if not required and (parameter_names(function) or hasattr(function, "__code__")):
-            if not getattr(function, "__code__", None) or not function.__code__.co_flags & 0x4:
-                return []
+        code = getattr(function, "__code__", None)
+        takes_any = bool(code.co_flags & inspect.CO_VARARGS) if code else not parameter_names(function)
+        if not required and not takes_any:
+            return []
         problem: Exception | None = None
         for count in [len(required)] if required else [1, 2]:
             try:
@@ -128,17 +138,20 @@ class _Target:
             except Exception as error:
                 problem = problem or error
             else:
-                self.session.emit("note", f"No --arg was given, so {'each' if count > 1 else 'the'} argument is {_GUESS}.")
+                self.session.emit(
+                    "note", f"No --arg was given, so {'each' if count > 1 else 'the'} argument is {_GUESS}."
+                )
                 return [_GUESS] * count
         wanted = " ".join(f"--arg SPEC for {name}," for name in required) or "--arg SPEC for each argument,"
-        self._refuse(f"{self.expression} does not take {_GUESS} ({str(problem).splitlines()[0][:200]}); give {wanted} such as 'f32[2,3]'")
+        reason = headline(str(problem))[:200]
+        self._refuse(f"{self.expression} does not take {_GUESS} ({reason}); give {wanted} such as 'f32[2,3]'")
 
     def _match_dtype(self, module: nn.Module, args: list[Any]) -> None:
         given = {each.dtype for each in private.leaves(args) if isinstance(each, Tensor) and each.is_floating_point()}
         own = {parameter.dtype for parameter in module.parameters()}
         if len(given) == 1 and own == {torch.float32} != given:
-            module.to(*given)
-            self.session.emit("note", f"The module was converted to {given.pop()}, like its arguments.")
+            module.to(dtype := given.pop())
+            self.session.emit("note", f"The module was converted to {dtype}, like its arguments.")
 
 
 def attach(session: Session, module: str | None, expression: str, specs: list[str], order: int) -> None:

@@ -109,7 +109,7 @@ class Flow:
 
     def _depends(self, function: ast.FunctionDef) -> bool:
         reached = {parameter.arg for parameter in function.args.args} - {"ctx"}
-        for node in function.body[:-1] + [inner for node in function.body[:-1] for inner in syntax.statements(node)]:
+        for node in list(syntax.statements(function))[:-1]:
             if not reached.isdisjoint(syntax.names_read(node)):
                 written = node.targets[0] if isinstance(node, ast.Assign) else node
                 reached.update([syntax.target_of(node) or ""], syntax.names_read(written)[:1])
@@ -141,7 +141,9 @@ def _dead(tree: ast.Module) -> dict[ast.AST, syntax.Replacement]:
     for node in reversed(nodes):
         name, role = syntax.target_of(node), syntax.marks(node).role
         written = node.targets[0] if isinstance(node, ast.Assign) else None
-        if (isinstance(node, ast.With) and isinstance(node.body[0], ast.Pass)) or (isinstance(written, ast.Attribute) and VARIABLE.fullmatch(written.attr) and written.attr not in stashed):
+        if (isinstance(node, ast.With) and isinstance(node.body[0], ast.Pass)) or (
+            isinstance(written, ast.Attribute) and VARIABLE.fullmatch(written.attr) and written.attr not in stashed
+        ):
             edits[node] = None
         elif name and VARIABLE.fullmatch(name) and not read[name]:
             if role in _ONLY_IF_USED:

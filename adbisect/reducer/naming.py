@@ -25,7 +25,9 @@ def with_plain_names(program: Program) -> Program:
 
     def rename(node: ast.AST) -> ast.AST:
         fields = {field: getattr(node, field, None) for field in ("id", "arg", "name", "attr")}
-        new = {field: names.get(old, _hint(old)) for field, old in fields.items() if old and VARIABLE.fullmatch(old)}
+        new: dict[str, object] = {
+            field: names.get(old, _hint(old)) for field, old in fields.items() if old and VARIABLE.fullmatch(old)
+        }
         if isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) and len(node.value.elts) == 1:
             new["value"] = node.value.elts[0] if _in_backward(program, node) else node.value
         return (
@@ -40,7 +42,9 @@ def _with_classes_outside(program: Program) -> Program:
     flow = Flow(program, {})
     for node, owner in flow.owner.items():
         if isinstance(node, ast.ClassDef) and all(_home(flow, read) is not owner for read in flow.reads(node)):
-            return _with_classes_outside(program.edited({owner: [syntax.changed(node), syntax.rewrite(owner, {node: None})]}))
+            return _with_classes_outside(
+                program.edited({owner: [syntax.changed(node), syntax.rewrite(owner, {node: None})]})
+            )
     return program
 
 
@@ -59,8 +63,8 @@ def _choose(flow: Flow) -> dict[str, str]:
     last_read: dict[str, float] = {}
     for node in flow.statements:
         for read in syntax.names_read(node) if not syntax.blocks_of(node) or isinstance(node, ast.If) else ():
-            captured = node in flow.owner and flow.owner[node] is not _home(flow, read)
-            last_read[read] = max(last_read.get(read, 0), float("inf") if captured else flow.position[node])
+            is_captured = node in flow.owner and flow.owner[node] is not _home(flow, read)
+            last_read[read] = max(last_read.get(read, 0), float("inf") if is_captured else flow.position[node])
     chosen: dict[str, str] = {}
     stashed = [part.attr for part in ast.walk(flow.program.tree) if isinstance(part, ast.Attribute)]
     for name in dict.fromkeys(filter(VARIABLE.fullmatch, stashed)):

@@ -61,10 +61,10 @@ class Standard:
         wanted = self.cause
         assert wanted
         return any(
-            (found.kind, found.phase, found.operator, found.signature) == (wanted.kind, wanted.phase, wanted.operator, wanted.signature)
+            found.identity == wanted.identity
             and (not self.cause_sites or not self.cause_sites.isdisjoint(program.origins_at(found.place)))
             for found in findings_of(outcome)
-        )  # fmt: skip
+        )
 
     def is_cured(self, outcome: Outcome) -> bool:
         return outcome.failure is None or bool(self.behind and self.behind.same_as(outcome.failure))

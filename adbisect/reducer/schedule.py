@@ -37,8 +37,8 @@ SOURCE: list[Pass] = [
 
 # These keep each surviving value's shape, so the recorded facts stay true.
 TRANSCRIPT_FIRST: list[Pass] = [
-    move_to_cpu, move_roots, narrow_containers, delete_effects, unwrap_callbacks, shift_parameters, make_leaves, drop_callback_parameters,
-    bypass_alike,
+    move_to_cpu, move_roots, narrow_containers, delete_effects, unwrap_callbacks, shift_parameters, make_leaves,
+    drop_callback_parameters, bypass_alike,
 ]  # fmt: skip
 TRANSCRIPT: list[Pass] = [
     drop_arguments, shrink_numbers, reshape_leaves, bypass_any, *TRANSCRIPT_FIRST, unwrap_blocks,

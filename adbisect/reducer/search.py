@@ -42,7 +42,7 @@ def search(
     before: Callable[[Pass], None] = lambda propose: None,
     once: bool = False,
 ) -> None:
-    """Repeats `passes` until none gains. Unless `once`, refused edits then get another chance, until that gains nothing."""
+    """Repeats `passes` until none gains. Unless `once`, refused edits then get another chance, and so on."""
     swept = None
     while True:
         gained = True

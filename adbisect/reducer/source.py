@@ -18,11 +18,8 @@ def read_program(project: Project, files: Iterable[str]) -> Program:
     trees = {}
     for file in dict.fromkeys(files):
         if (
-            (file.endswith(".py")
-            and not os.path.isabs(file)
-            and not file.startswith("<"))
-            or file == project.launch.entry
-        ):
+            file.endswith(".py") and not os.path.isabs(file) and not file.startswith("<")
+        ) or file == project.launch.entry:
             trees[file] = parse(project, file)
             for node in syntax.statements(trees[file]):
                 vars(node)["marks"] = syntax.Marks((Place(file, node.lineno),))
@@ -59,9 +56,8 @@ def standing_alone(program: Program, project: Project, data: Iterable[str], entr
     elif launch.kind == "module":
         lines.append(f"import runpy; runpy.run_module({launch.entry!r}, run_name='__main__', alter_sys=True)")
     else:
-        lines = [
-            f"import sys, pytest; sys.exit(pytest.main({[launch.entry, '--assert=plain', '--tb=native', *launch.args]!r}))"
-        ]
+        options = [launch.entry, "--assert=plain", "--tb=native", *launch.args]
+        lines = [f"import sys, pytest; sys.exit(pytest.main({options!r}))"]
     future = [node for node in body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     start = ast.parse("\n".join(lines)).body
     trees[entry] = ast.Module([*future, *start, *(node for node in body if node not in future)], [])

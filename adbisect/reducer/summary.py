@@ -19,9 +19,7 @@ def caveats(job: Job, reduction: Reduction) -> list[str]:
         notes.append(f"Once this is mended, you will hit {behind.title.partition('. ')[0]}{where}.")
     if not reduction.twins and not diagnosis.cause:
         values = " and the values that its condition reads" * reduction.standard.same_values
-        notes.append(
-            f"No change was found that makes the program pass, so this result is matched by its error{values or ' alone'}."
-        )
+        notes.append(f"No remedy was found, so this result is matched by its error{values or ' alone'}.")
     if reproducer.failed < reproducer.runs or reduction.baseline.run["seed"] or reduction.baseline.tries > 1:
         notes.append(f"The reproducer failed in {reproducer.failed} of {reproducer.runs} runs.")
     if reduction.embeds_data:

@@ -84,7 +84,7 @@ def transform(tree: N, edit: Callable[[ast.AST], Replacement]) -> N:
         parts = [] if new is None else [new] if isinstance(new, ast.AST) else new
         return [piece for part in parts for piece in (visit(part) if isinstance(part, ast.stmt) else [inside(part)])]
 
-    def inside(node: N) -> N:
+    def inside(node: Any) -> Any:
         fields: dict[str, Any] = {}
         for field, old in ast.iter_fields(node):
             if isinstance(old, list):
@@ -95,7 +95,8 @@ def transform(tree: N, edit: Callable[[ast.AST], Replacement]) -> N:
                 fields[field] = single
         return changed(node, **fields) if fields else node
 
-    return inside(tree)
+    result: N = inside(tree)
+    return result
 
 
 def _mended(node: ast.AST, field: str, items: list[Any]) -> list[Any]:

@@ -84,8 +84,8 @@ class Interpreters:
         stage.lay_out()
         with open(os.path.join(stage.folder, OUTPUT), "ab") as output:
             process = self.running[stage.folder] = subprocess.Popen(
-                command(self.python, "execute", stage.folder), cwd=stage.cwd, env=self.environment | stage.environment(),
-                stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=os.name == "posix",
+                command(self.python, "execute", stage.folder), cwd=stage.cwd, start_new_session=os.name == "posix",
+                env=self.environment | stage.environment(), stdin=subprocess.DEVNULL, stdout=output, stderr=output,
             )  # fmt: skip
         self.news.put(("started", stage.folder, process.pid))
         threading.Thread(target=self._wait, args=(stage.folder, process), daemon=True).start()

@@ -69,7 +69,7 @@ def failed_assertion(error: BaseException, user: UserCode) -> tuple[ast.stmt, Fr
     else:
         deliberate = bool(chain) and isinstance(chain[-1], ast.Raise)
     assertion = assertion_at(tree, line) if deliberate else None
-    return assertion and (assertion, entries[-1].tb_frame)
+    return (assertion, entries[-1].tb_frame) if assertion else None
 
 
 def look_up(reference: ast.expr, frame: FrameType) -> Any:

@@ -78,9 +78,8 @@ def _refused_by_system(stage: Stage, report: Any, failure: Failure) -> list[dict
     if stage.policy.level == "overlay":
         refused = code in (errno.EROFS, errno.EXDEV, errno.EOVERFLOW) or "Read-only file system" in failure.message
     else:
-        refused = (code == errno.EACCES and bool(file) and os.access(os.path.dirname(file) or ".", os.W_OK)) or (
-            code is None and "Permission denied" in failure.message
-        )
+        usually_allowed = file is not None and os.access(os.path.dirname(file) or ".", os.W_OK)
+        refused = usually_allowed if code == errno.EACCES else code is None and "Permission denied" in failure.message
     if refused:
         named = re.search(r"(?<![\w.])/[^\s'\":]+", failure.message)
         path = os.path.join(stage.cwd, file or (named[0] if named else ""))

@@ -24,7 +24,9 @@ from adbisect.probes.tracer import Tracer
 
 WALKS_FOR_EACH_LINE = 8
 MOST_CUTS = 16
-_LOGGING = re.compile(r"print|\blog(ger|ging)?\.|\.log(_\w+)?\([\"'{]|wandb|writer|\.format\(|\bf[\"']|^\s*(if|while|assert) ")
+_LOGGING = re.compile(
+    r"print|\blog(ger|ging)?\.|\.log(_\w+)?\([\"'{]|wandb|writer|\.format\(|\bf[\"']|^\s*(if|while|assert) "
+)
 _WORDS = {
     "_local_scalar_dense": ("item", "item() or float()"), "detach": ("detach", "detach()"), "data": ("data", ".data"),
     "tolist": ("tolist", "tolist()"), "_to_copy": ("to", "a cast to integers"), "rebuilt": ("tensor", "torch.tensor()"),
@@ -183,7 +185,7 @@ class Detached(Check):
             )
 
     def _blame(self, tensor: Tensor) -> Cut | None:
-        """The cut that a value from `tensor` passed on its way to a loss. A parameter that is merely unused has none."""
+        """The cut that a value from `tensor` passed on its way to a loss. A merely unused parameter has none."""
         cuts = [cut for cut in self.cuts.values() if private.identity_of(tensor) in cut.sources]
         traced = [cut for cut in cuts if cut.reached_loss]
         likely = [

@@ -102,10 +102,13 @@ class Gradient(Check):
         parameters = [each for each in inspect.signature(sample.function.forward).parameters if each != "ctx"]
         which = node_name(parameters[position]) if position < len(parameters) else f"argument {position}"
         self.found(
-            site, "backward", f"{name}.backward disagrees with its forward: the gradient for {which} is off by {error:.0%}",
-            "derive this gradient again, and confirm it with torch.autograd.gradcheck in float64", step=sample.step,
+            site,
+            "backward",
+            f"{name}.backward disagrees with its forward: the gradient for {which} is off by {error:.0%}",
+            "derive this gradient again, and confirm it with torch.autograd.gradcheck in float64",
+            step=sample.step,
             clues=[Clue("compared with finite differences, at the inputs that this call got", sample.site.place)],
-        )  # fmt: skip
+        )
 
 
 def _test(sample: Sample) -> dict[str, Any]:

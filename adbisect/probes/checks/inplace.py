@@ -164,13 +164,18 @@ class Inplace(Check):
         outcome = "torch does not notice, and the gradient is wrong" if silent else "torch notices, and raises"
         in_optimizer = overwrite.site.library and "optim" in overwrite.site.library.file
         self.found(
-            overwrite.site, overwrite.phase,
+            overwrite.site,
+            overwrite.phase,
             f"{overwrite.site.operator} overwrites {tensor}, which the pullback of {name} still needs",
             "step after the last backward pass that uses these weights, or run the forward pass again"
-            if in_optimizer else "write to a copy: clone the tensor first, or use the out-of-place form",
-            clues=[Clue(f"{name} saved it here", saver.place), Clue(f"its pullback wants it in this backward pass; {outcome}", self.tracer.pass_site.place)],
+            if in_optimizer
+            else "write to a copy: clone the tensor first, or use the out-of-place form",
+            clues=[
+                Clue(f"{name} saved it here", saver.place),
+                Clue(f"its pullback wants it in this backward pass; {outcome}", self.tracer.pass_site.place),
+            ],
             explains_failure=not silent,
-        )  # fmt: skip
+        )
 
     def finish(self) -> None:
         self.watch.stop()

@@ -153,10 +153,18 @@ class Nonfinite(Check):
         )
         subject = f"the pullback of {name}" if "Backward" in origin.operator else _PLAIN_WORDS.get(name, name)
         self.found(
-            origin.site, origin.phase, f"{subject} {origin.story}", _FIXES.get(name, fix), operator=origin.operator,
-            step=origin.step, clues=[Clue(f"it reaches {what}" + " as NaN" * (origin.arrives_as == "nan" and not origin.is_nan), where.place)],
-            signature=origin.arrives_as, explains_failure=explains,
-        )  # fmt: skip
+            origin.site,
+            origin.phase,
+            f"{subject} {origin.story}",
+            _FIXES.get(name, fix),
+            operator=origin.operator,
+            step=origin.step,
+            clues=[
+                Clue(f"it reaches {what}" + " as NaN" * (origin.arrives_as == "nan" and not origin.is_nan), where.place)
+            ],
+            signature=origin.arrives_as,
+            explains_failure=explains,
+        )
 
     def failed(self, op: Op, error: Exception) -> None:
         self.latest = next(filter(None, map(self._origin_of, op.inputs)), self.latest)

@@ -93,9 +93,13 @@ class Promotion(Check):
             clues.append(Clue("the engine casts each gradient back to its input's dtype, so nothing else shows it"))
         operands = " and ".join(describe(tensor) for tensor in op.inputs if tensor.dtype in _BITS)[:120]
         self.found(
-            op.site, op.phase, f"{op.signature.name} widens {was} to {now}: its operands are {operands}",
-            f"make the {now} operand {was}, where it is made or with .to(torch.{was})", clues=clues, signature=f"{was} {now}",
-        )  # fmt: skip
+            op.site,
+            op.phase,
+            f"{op.signature.name} widens {was} to {now}: its operands are {operands}",
+            f"make the {now} operand {was}, where it is made or with .to(torch.{was})",
+            clues=clues,
+            signature=f"{was} {now}",
+        )
 
     def _report_lack(self, op: Op, output: Tensor) -> None:
         dtype, name = dtype_name(output.dtype), op.signature.name

@@ -23,11 +23,11 @@ _OVERWRITE = {
 }  # fmt: skip
 # These only carry elements to other places, so the same call on the shadows says where the unwritten ones went.
 _MOVE = {
-    "clone", "_to_copy", "copy", "cat", "stack", "index", "_unsafe_index", "index_select", "gather", "take", "embedding",
-    "masked_select", "where", "flip", "roll", "repeat", "constant_pad_nd", "tril", "triu", "diag_embed", "index_put",
-    "_index_put_impl", "index_copy", "index_fill", "scatter", "put", "masked_fill", "masked_scatter", "slice_scatter",
-    "select_scatter", "diagonal_scatter", "as_strided_scatter", "slice_backward", "select_backward", "_pin_memory",
-    "lift_fresh_copy", "split_with_sizes_copy", "unsafe_split", "unsafe_split_with_sizes", "rot90",
+    "clone", "_to_copy", "copy", "cat", "stack", "index", "_unsafe_index", "index_select", "gather", "take",
+    "embedding", "masked_select", "where", "flip", "roll", "repeat", "constant_pad_nd", "tril", "triu", "diag_embed",
+    "index_put", "_index_put_impl", "index_copy", "index_fill", "scatter", "put", "masked_fill", "masked_scatter",
+    "slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "slice_backward", "select_backward",
+    "_pin_memory", "lift_fresh_copy", "split_with_sizes_copy", "unsafe_split", "unsafe_split_with_sizes", "rot90",
 }  # fmt: skip
 # These read only those elements of their first operand that they add to.
 _ACCUMULATE = {"scatter_add", "scatter_reduce", "index_add", "index_reduce"}
@@ -192,8 +192,10 @@ class Uninit(Check):
         ]
         count, first = int(mask.sum()), mask.nonzero()[0].tolist()
         self.found(
-            op.site, op.phase,
-            f"{op.signature.name} reads {count} of {tensor.numel()} elements of {describe(tensor)} that were never written"
-            + (f", first at {first}" if count < tensor.numel() else ""),
-            "allocate it with zeros, or write every element before it is read (0 * NaN is still NaN)", clues=clues,
-        )  # fmt: skip
+            op.site,
+            op.phase,
+            f"{op.signature.name} reads {count} of {tensor.numel()} elements of {describe(tensor)} "
+            "that were never written" + f", first at {first}" * (count < tensor.numel()),
+            "allocate it with zeros, or write every element before it is read (0 * NaN is still NaN)",
+            clues=clues,
+        )

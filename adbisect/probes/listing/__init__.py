@@ -28,18 +28,15 @@ def attach(
     def before_operator(number: int) -> None:
         session.leave_crumb("statement", str(number))
         if number == stop_at:
-            builder.fail("the process crashes here", None, at_operator=True)
+            builder.fail(Failure("signal", "the process crashes here"), None)
             session.stop()
-
-    def on_failure(error: BaseException, failure: Failure) -> None:
-        builder.fail(failure.title, failure.place, error)
 
     def after_step(number: int) -> None:
         if number == step:
             session.stop()
 
     builder.before_operator, builder.after_step = before_operator, after_step
-    session.on_failure.append(on_failure)
+    session.on_failure.append(lambda error, failure: builder.fail(failure, error))
     session.on_end.append(lambda: session.emit("ir", builder.export(prune=not everything)))
     if session.request.launch.kind == "probe":
         builder.start = lambda: watch(session, tracer, kinds, None, [builder])

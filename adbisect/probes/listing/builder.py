@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from adbisect.model.failure import forward_name, node_name
+from adbisect.model.failure import Failure, forward_name, node_name
 from adbisect.model.ir import IR, Block, Fault, Instruction, Pullback, Section, Value
-from adbisect.model.places import Place
 from adbisect.probes import engine, private
 from adbisect.probes.listing.context import Context
 from adbisect.probes.listing.steps import Call, Step, export, repeats
@@ -18,6 +17,7 @@ from adbisect.probes.operators import Op, tensors_in
 from adbisect.probes.tracer import FunctionCall, Observer, Tracer
 
 MOST_OPERATORS = 500_000  # in one step
+LONGEST_LITERAL = 4  # elements
 EARLIER_STEPS = 2  # a pullback may belong to the forward pass of one of them
 
 
@@ -60,12 +60,15 @@ class Builder(Observer):
     def _value(self, tensor: Tensor, is_operand: bool = False) -> Value:
         value = self.values.find(tensor)
         if value is None:
-            return self.declare(tensor, self.context.name_of(tensor))
+            return self.declare(tensor, self.context.name_of(tensor) or self._variable_for(tensor))
         if is_operand and value.id not in self._declared and not self.is_function:
             name = self.context.name_of(tensor)
             if name or (tensor.requires_grad and tensor.is_leaf and value.id not in self.step.detached):
-                return self.declare(tensor, name or self.context.variable_for(tensor))
+                return self.declare(tensor, name or self._variable_for(tensor))
         return self._seen(value)
+
+    def _variable_for(self, tensor: Tensor) -> str | None:
+        return self.context.variable_for(tensor) if tensor.requires_grad and not self.tracer.passes else None
 
     def _encode(self, argument: Any, is_operand: bool) -> Any:
         if isinstance(argument, Tensor):
@@ -88,10 +91,13 @@ class Builder(Observer):
         if op.signature.name.startswith("_record_function"):
             self._running = None
             return
+        name, args = op.signature.full_name, op.args
+        if op.signature.name == "lift_fresh" and is_dense(args[0]) and args[0].numel() <= LONGEST_LITERAL:
+            name, args = "tensor", (args[0].tolist(),)
         is_operand = op.phase == "forward" and not op.signature.written
         kwargs = {key: self._encode(value, is_operand) for key, value in op.kwargs.items()} if op.kwargs else {}
         instruction = self._running = Instruction(
-            op.signature.full_name, [self._encode(arg, is_operand) for arg in op.args], kwargs, [], op.site.place,
+            name, [self._encode(arg, is_operand) for arg in args], kwargs, [], op.site.place,
             self.context.module, self.context.labels(not op.built_in),
         )  # fmt: skip
         for tensor in op.written if op.signature.written else ():
@@ -107,7 +113,9 @@ class Builder(Observer):
         if instruction is None:
             return
         results = private.leaves(op.result) if isinstance(op.result, list | tuple) else op.outputs
-        instruction.results = [self._seen(self.values.define(each)).id if isinstance(each, Tensor) else None for each in results]
+        instruction.results = [
+            self._seen(self.values.define(each)).id if isinstance(each, Tensor) else None for each in results
+        ]
         if op.call and not (self.tracer.functions and self.tracer.functions[-1].call == op.call):
             self.step.calls[op.call] = Call(instruction.defined, instruction.operands, instruction.module)
 
@@ -115,7 +123,11 @@ class Builder(Observer):
         self._raised = (error, True)
 
     def escapes(self, tensor: Tensor, how: str, result: Any) -> None:
-        if how == "from_numpy" or (how in ("detach", "data") and not tensor.requires_grad) or not self.tracer.site().place:
+        if (
+            how == "from_numpy"
+            or (how in ("detach", "data") and not tensor.requires_grad)
+            or not self.tracer.site().place
+        ):
             return
         instruction = Instruction(how, [self._encode(tensor, not self.tracer.passes)], place=self.tracer.site().place)
         instruction.module, instruction.within = self.context.module, self.context.labels(True)
@@ -171,7 +183,9 @@ class Builder(Observer):
             for gradient in found:
                 self._name_gradient(gradient, result)
         operator = site.operator or forward_name(name)
-        pullback = Pullback(name, node_name(operator), call.results, site.place, call.module, [n for ids in received for n in ids])
+        pullback = Pullback(
+            name, node_name(operator), call.results, site.place, call.module, [n for ids in received for n in ids]
+        )
         section.blocks.append(Block(pullback))
         self.step.last_call = call
 
@@ -192,7 +206,11 @@ class Builder(Observer):
             with self.tracer.aside():
                 handed_on = self._ids(gradients)
             for instruction in block.instructions[self._after_backward :]:
-                if instruction.name == "_to_copy" and set(instruction.results) <= set(handed_on) and not instruction.within:
+                if (
+                    instruction.name == "_to_copy"
+                    and set(instruction.results) <= set(handed_on)
+                    and not instruction.within
+                ):
                     instruction.role = "cast back"
 
     def pass_ends(self, call: engine.Pass) -> None:
@@ -224,12 +242,14 @@ class Builder(Observer):
     def _with_history(self, step: Step) -> list[Step]:
         return [*(each for each in self.earlier if each.number >= step.number - step.looks_back), step]
 
-    def fail(self, title: str, place: Place | None, error: BaseException | None = None, at_operator: bool = False) -> None:
+    def fail(self, failure: Failure, error: BaseException | None) -> None:
+        """Without an error, the operator that is about to run is the one that crashes."""
+        at_operator = error is None
         if self.fault or self.wanted not in (None, self.step.number):
             return
-        step, fault = self.step, Fault(title, place=place)
+        step, fault = self.step, Fault(failure.title, place=failure.place)
         in_trace = at_operator or bool(self._raised and self._raised[0] is error)
-        if not in_trace and self.earlier and "assert" in title.lower() + "assert" * ("non-finite" in title):
+        if not in_trace and self.earlier and (failure.condition is not None or failure.about_finiteness):
             step.looks_back = 1  # a check of gradients fails after the step that made them
         section = step.sections[-1]
         if at_operator or (in_trace and self._raised and self._raised[1]):
@@ -237,15 +257,17 @@ class Builder(Observer):
         elif in_trace and section.kind == "adjoint" and section.blocks[-1].pullback:
             fault.block = len(section.blocks) - 1
         self.chosen = self._with_history(step)
-        if "inplace operation" in title and fault.block is not None:
+        if "inplace operation" in failure.message and fault.block is not None:
             written = {value for each in self.chosen for value in each.written_after(step.last_call)}
-            fault.wanted = [value for value in (*step.last_call.results, *step.last_call.operands) if value in written][:1]
+            fault.wanted = [value for value in (*step.last_call.results, *step.last_call.operands) if value in written][
+                :1
+            ]
         self.fault, self.step = fault, Step(step.number)  # what runs while the error unwinds is not shown
 
     def export(self, prune: bool) -> IR:
         steps = self.chosen or [self.step]
         notes = [] if self.is_function else repeats(self.signatures, steps[-1].number, bool(self.fault))
-        if self.wanted and steps[-1].number != self.wanted or (self.wanted and not self.chosen):
+        if self.wanted and (steps[-1].number != self.wanted or not self.chosen):
             return IR(notes=[f"The program has no step {self.wanted}; it ran {len(self.signatures)}."])
         ir = export(steps, self.fault, prune and not self.is_function)
         ir.arguments = self.arguments
@@ -255,5 +277,6 @@ class Builder(Observer):
 
 def _copy_with_storage(tensor: Tensor) -> Tensor:
     """With the same strides and neighbours, since views and as_strided depend on them."""
-    copy = tensor.new_empty(0).set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
-    return copy.conj() if tensor.is_conj() else copy  # type: ignore[no-any-return]
+    storage = tensor.untyped_storage().clone()
+    copy = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return copy.conj() if tensor.is_conj() else copy

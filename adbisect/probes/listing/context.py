@@ -53,7 +53,14 @@ class Context:
     def variable_for(self, thing: object) -> str | None:
         frame = self.tracer.user.frame(sys._getframe())
         variables = {**frame.f_globals, **frame.f_locals} if frame else {}
-        return next((name for name, value in variables.items() if value is thing and name != "self"), None)
+        for name, value in variables.items():
+            if value is thing and name != "self":
+                return name
+            if isinstance(value, nn.Module) and isinstance(thing, nn.Parameter):  # one that was never called
+                owner = self.paths.get(value) or (type(value).__name__ if name == "self" else name)
+                if path := next((path for path, each in value.named_parameters(owner) if each is thing), None):
+                    return path
+        return None
 
     def labels(self, is_users: bool) -> tuple[str, ...]:
         """`is_users`: the operator was called from Python, not by a built-in pullback."""
@@ -69,7 +76,9 @@ class Context:
             labels[0] = "checkpoint recomputation"
         if tracer.passes or private.in_transform() or private.saved_tensor_hooks_are_set():
             labels += self._from_stack(in_hook=bool(tracer.passes) and not labels)
-        labels += ["autocast"] * bool(tracer.autocasts) + ["optimizer step"] * bool(tracer.optimizing and not tracer.passes and not torch.is_grad_enabled())
+        labels += ["autocast"] * bool(tracer.autocasts) + ["optimizer step"] * bool(
+            tracer.optimizing and not tracer.passes and not torch.is_grad_enabled()
+        )
         return tuple(labels)
 
     def _from_stack(self, in_hook: bool) -> list[str]:

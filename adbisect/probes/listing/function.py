@@ -42,8 +42,12 @@ def differentiate(
             return ["The result does not require grad, so there is no adjoint."]
         if not roots:
             return [f"No gradient of order {level - 1} depends on an input, so there is no adjoint of order {level}."]
-        leaves = [node.variable for node in engine.graph_of(root.grad_fn for root in roots) if hasattr(node, "variable")]
-        inputs = list({id(leaf): leaf for leaf in (*reversed(leaves), *(root for root in roots if root.is_leaf))}.values())
+        leaves = [
+            node.variable for node in engine.graph_of(root.grad_fn for root in roots) if hasattr(node, "variable")
+        ]
+        inputs = list(
+            {id(leaf): leaf for leaf in (*reversed(leaves), *(root for root in roots if root.is_leaf))}.values()
+        )
         outputs = torch.autograd.grad(roots, inputs, seeds, create_graph=level < order, allow_unused=True)
     return []
 
@@ -78,5 +82,7 @@ def parameter_names(function: Any, required: bool = False) -> list[str]:
     return [
         name
         for name, each in parameters.items()
-        if each.kind <= each.POSITIONAL_OR_KEYWORD and name != "ctx" and not (required and each.default is not each.empty)
+        if each.kind <= each.POSITIONAL_OR_KEYWORD
+        and name != "ctx"
+        and not (required and each.default is not each.empty)
     ]

@@ -1,4 +1,4 @@
-"""Runs an IR again, instruction by instruction and without autograd. It proves that the listing is what was computed."""
+"""Runs an IR again, without autograd. It proves that the listing is what was computed."""
 
 from typing import Any
 
@@ -10,11 +10,14 @@ from adbisect.model.ir import IR, Instruction
 
 def replay(ir: IR, inputs: dict[int, Tensor]) -> dict[int, Tensor]:
     """Every value, by its id."""
-    values = dict(inputs)
+    values, dtypes = dict(inputs), {value.id: getattr(torch, value.dtype) for value in ir.values}
     with torch.no_grad():
         for section in ir.sections:
             for instruction in section.instructions:
-                results = _run(instruction, values)
+                if instruction.op == "tensor":
+                    results = [torch.tensor(_decode(instruction.args[0], values), dtype=dtypes[instruction.defined[0]])]
+                else:
+                    results = _run(instruction, values)
                 values |= {key: result for key, result in zip(instruction.results, results) if key is not None}
     return values
 

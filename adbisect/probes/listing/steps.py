@@ -60,16 +60,18 @@ def repeats(signatures: list[int], shown: int, failed: bool) -> list[str]:
 
 def _ranges(numbers: list[int]) -> str:
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:5]) + ", ..." * (len(runs) > 5)
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:5]) + ", ..." * (
+        len(runs) > 5
+    )
     return f"steps {listed} run" if numbers[1:] else f"step {listed} runs"
 
 
 def export(steps: list[Step], fault: Fault | None, prune: bool) -> IR:
     sections = [section for step in steps for section in step.sections]
     notes = []
-    if prune and (fault or any(section.kind == "adjoint" for section in sections)):
-        if hidden := _prune(sections, fault):
-            notes.append(f"{hidden} operators that no gradient depends on are hidden; --all shows them.")
+    has_goal = fault or any(section.kind == "adjoint" for section in sections)
+    if prune and has_goal and (hidden := _prune(sections, fault)):
+        notes.append(f"{hidden} operators that no gradient depends on are hidden; --all shows them.")
     failing = sections[-1].blocks[fault.block] if fault and fault.block is not None else None
     for section in sections:
         section.blocks = [block for block in section.blocks if block.pullback or block.instructions or block is failing]
@@ -99,11 +101,12 @@ def _prune(sections: list[Section], fault: Fault | None) -> int:
             continue
         kept: list[Instruction] = []
         for instruction in reversed(section.blocks[0].instructions):
-            is_last = section is sections[-1] and not kept
-            at_fault = bool(fault) and section is sections[-1] and (instruction.place == (fault and fault.place) or (is_last and bool(fault and fault.instruction is not None)))
+            at_fault = fault is not None and section is sections[-1] and _at(fault, instruction, is_last=not kept)
             in_optimizer = "optimizer step" in instruction.within
             writes = not needed.isdisjoint(instruction.overwrites) and not in_optimizer
-            leaves_torch = instruction.name in ("numpy", "tolist", "_local_scalar_dense") and instruction.operands[0] in needed
+            leaves_torch = (
+                instruction.name in ("numpy", "tolist", "_local_scalar_dense") and instruction.operands[0] in needed
+            )
             if at_fault or writes or leaves_torch or not needed.isdisjoint(instruction.defined):
                 needed.update(instruction.operands)
             elif wanted.isdisjoint(instruction.overwrites):
@@ -114,3 +117,7 @@ def _prune(sections: list[Section], fault: Fault | None) -> int:
     if fault and fault.instruction is not None and sections[-1].kind == "primal":
         fault.instruction = len(sections[-1].blocks[0].instructions) - 1
     return hidden
+
+
+def _at(fault: Fault, instruction: Instruction, is_last: bool) -> bool:
+    return instruction.place == fault.place or (is_last and fault.instruction is not None)

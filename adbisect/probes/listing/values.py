@@ -36,7 +36,14 @@ class Values:
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         if not _has_storage(tensor):
             layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
-            value = Value(next(self._ids), dtype_name(tensor.dtype), () if tensor.is_nested else tuple(tensor.shape), device, layout, name)
+            value = Value(
+                next(self._ids),
+                dtype_name(tensor.dtype),
+                () if tensor.is_nested else tuple(tensor.shape),
+                device,
+                layout,
+                name,
+            )
             self._without_storage[private.identity_of(tensor)] = (tensor, value)
             return value
         layout = "contiguous" if tensor.is_contiguous() else "strided"

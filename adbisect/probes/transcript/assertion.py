@@ -72,10 +72,11 @@ def _translate(scribe: Scribe, condition: ast.expr, frame: FrameType) -> str:
     condition = copy.deepcopy(condition)
     spelled: dict[ast.AST, str] = {}
     for call in ast.walk(condition):
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "parameters":
-            if is_reference(call.func.value) and isinstance(module := look_up(call.func.value, frame), nn.Module):
-                spelled[call] = scribe.spell(list(module.parameters()))
-                spelled[call.func.value] = ""
+        match call:
+            case ast.Call(func=ast.Attribute(value=owner, attr="parameters")) if is_reference(owner):
+                if isinstance(module := look_up(owner, frame), nn.Module):
+                    spelled[call] = scribe.spell(list(module.parameters()))
+                    spelled[owner] = ""
     for reference in references(condition):
         if reference not in spelled and (text := _spell_reference(scribe, reference, frame)):
             spelled[reference] = text

@@ -26,7 +26,8 @@ _SAYS_NOTHING = {
 _IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|div|pow|and|or|xor|floordiv|mod)__")
 _EFFECTS = {"backward", "retain_grad", "__setitem__"}
 _UTILITIES = {
-    "torch.nn.utils": "clip_grad_norm_ clip_grad_value_ weight_norm spectral_norm remove_weight_norm vector_to_parameters",
+    "torch.nn.utils": "clip_grad_norm_ clip_grad_value_ weight_norm spectral_norm remove_weight_norm "
+    "vector_to_parameters",
     "torch.nn.utils.parametrizations": "weight_norm spectral_norm orthogonal",
     "torch.nn.utils.prune": "l1_unstructured random_unstructured ln_structured identity",
     "torch.nn.utils.rnn": "pack_padded_sequence pad_packed_sequence pack_sequence pad_sequence",
@@ -102,10 +103,14 @@ def _spell(scribe: Scribe, func: Any, name: str, args: Any, kwargs: dict[str, An
         return f"{scribe.spell(args[0])}[{_index(scribe, args[1])}]{value}"
     if name == "__deepcopy__":
         args = args[:1]
-    if name in ("tensor", "as_tensor", "new_tensor") and not any(map(torch.is_tensor, private.leaves(args[-1:]))):
-        if len(private.leaves(args)) > 16 or hasattr(args[-1] if args else None, "shape"):
-            raise Unwritable  # data, which is better kept as a recorded value
+    if name in ("tensor", "as_tensor", "new_tensor") and args and _is_data(args[-1]):
+        raise Unwritable  # it is better kept as a recorded value
     return scribe.spell_call(spelling.qualified_name(func), args, _without_defaults(func, kwargs))
+
+
+def _is_data(value: Any) -> bool:
+    leaves = private.leaves(value)
+    return not any(map(torch.is_tensor, leaves)) and (len(leaves) > 16 or hasattr(value, "shape"))
 
 
 def _without_defaults(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ _CONTEXT_METHODS = (
     "mark_non_differentiable",
     "set_materialize_grads",
 )
-_ONCE_DIFFERENTIABLE = once_differentiable(lambda: None).__code__
+_ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
 
 
 def install(scribe: Scribe, patches: Patches) -> None:

@@ -153,7 +153,7 @@ def _one_part(flow: Flow, name: str, argument: ast.Dict | ast.List | ast.Tuple) 
     else:
         parts = dict(enumerate(argument.elts))
     part = parts.get(keys.pop())
-    return part and flow.edited({argument: part, **{use: use.value for use in uses}})
+    return flow.edited({argument: part, **{use: use.value for use in uses}}) if part else None
 
 
 def shift_parameters(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:

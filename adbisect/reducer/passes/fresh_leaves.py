@@ -72,7 +72,11 @@ def with_leaves(flow: Flow, leaves: Mapping[str, Leaf], retarget: bool) -> Progr
     hoisted: dict[ast.stmt, list[ast.stmt]] = {}
     for name, leaf in leaves.items():
         node = flow.definition[name]
-        new = assignment(name, replace(leaf, hint=_telling_name(flow, name)).node(), replace(syntax.marks(node), role="input", raised=False))
+        new = assignment(
+            name,
+            replace(leaf, hint=_telling_name(flow, name)).node(),
+            replace(syntax.marks(node), role="input", raised=False),
+        )
         owner = flow.owner.get(node)
         if owner and owner.name not in METHODS:  # a transform or a compiler treats what is made inside it differently
             hoisted.setdefault(flow.outermost(node), []).append(new)
