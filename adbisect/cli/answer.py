@@ -40,7 +40,7 @@ def show(console: Console, job: Job, reduction: Reduction, written: list[Path]) 
         console.print(styled((caveat, "yellow")))
     beside = f" and {plural(len(written) - 1, 'file')} beside it" * (len(written) > 1)
     effort = f"{plural(job.runner.runs, 'run')}, {time.monotonic() - job.started:.0f} s"
-    size = f"{reduction.tokens_before} tokens to {reduction.tokens_after}"
+    size = f"{reduction.tokens_before} tokens to {reproducer.tokens}"
     console.print(styled("\nWrote ", (relative(written[0]), "bold"), f"{beside}: {size}, {effort}."))
 
 

@@ -10,7 +10,7 @@ from adbisect.inspect.outline import Group
 from adbisect.inspect.text import harmless
 from adbisect.model.errors import AdbisectError, BadInput
 
-MOST_BOXES = 24
+MOST_BOXES = 16
 MOST_LINES = 8
 _FAULT = 'color="#cc0000", fillcolor="#ffe3e3", penwidth=2'
 _FINDING = 'color="#cc7700", fillcolor="#fff3d6", penwidth=2'
@@ -41,16 +41,10 @@ def dot(listing: Listing, groups: list[Group]) -> str:
             lines.append(f"  n{source} -> n{target};")
         else:
             colour = "#cc0000" if style == "wanted" else "#8844aa" if label else "#bbbbbb"
-            look = f'style=dashed, color="{colour}", xlabel={_quoted([label])}, constraint=false'
+            beside = _is_pullback_of(groups[target], groups[source])
+            look = f'style=dashed, color="{colour}", xlabel={_quoted([label])}, constraint={str(beside).lower()}'
             lines.append(f"  n{source} -> n{target} [{look}];")
-    for (source, target), (style, _) in edges.items():
-        if (
-            style != "value"
-            and style != "gradient"
-            and {source, target} <= shown
-            and _is_pullback_of(groups[target], groups[source])
-        ):
-            lines.append(f"  {{ rank=same; n{source}; n{target}; }}")
+            lines += [f"  {{ rank=same; n{source}; n{target}; }}"] * beside
     return "\n".join([*lines, "}"])
 
 

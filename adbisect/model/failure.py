@@ -21,6 +21,7 @@ _MASKS = [
         (r"\[(?:N(?:, ?N)*,?)?\]|\((?:N(?:, ?N)*,?)?\)", "[N]"),
     )
 ]
+_STAND_INS = ("NotImplemented", "Error")  # nodes that only raise, where an operator has no pullback
 _ABOUT_SIZES = re.compile(r"\b(sizes?|shapes?|dimensions?|out of (bounds|range))\b", re.IGNORECASE)
 _ABOUT_FINITENESS = re.compile(
     r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])|diverge", re.IGNORECASE
@@ -49,7 +50,7 @@ def node_name(name: str) -> str:
 def forward_name(pullback: str) -> str:
     """LogSoftmaxBackward0 is the pullback of log_softmax; a custom Function keeps its class's name."""
     if built_in := re.fullmatch(r"(\w+)Backward\d+", pullback):
-        return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", built_in[1]).lower()
+        return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", built_in[1]).lower()
     return pullback.removesuffix("Backward")
 
 
@@ -66,7 +67,7 @@ class Failure:
     condition: str | None = None  # of the assertion that failed, where the failure is one
     inspected: str | None = None  # a digest of the values that the condition read
     backward_passes: int = 0  # how many had ended
-    carried: bool = False  # the failing node was spent before this loss was computed
+    carried: tuple[str, ...] = ()  # the new nodes that lead into the spent graph of an earlier backward pass
     traceback: str = ""
 
     @property
@@ -78,13 +79,19 @@ class Failure:
         # An assertion's message is free text about values; its condition is what identifies it.
         return "" if self.condition is not None else masked(self.message)
 
+    def is_due_to(self, node: str | None) -> bool:
+        """Whether the pullback of this name fails, is differentiated by the one that does, or leads to a spent one."""
+        stem = (node or "").rstrip("0123456789")
+        return bool(stem) and any(each.startswith(stem) for each in self.carried or (self.pullback or "",))
+
     @property
     def about_sizes(self) -> bool:
         return self.condition is None and bool(_ABOUT_SIZES.search(headline(self.message)))
 
     @property
     def about_finiteness(self) -> bool:
-        return bool(_ABOUT_FINITENESS.search(f"{self.message[:2000]} {self.condition or ''} {self.inspected or ''}"))
+        message = self.message[:2000].partition("Hint: ")[0]
+        return bool(_ABOUT_FINITENESS.search(f"{message} {self.condition or ''} {self.inspected or ''}"))
 
     @property
     def title(self) -> str:
@@ -95,15 +102,19 @@ class Failure:
 
     @property
     def where(self) -> str:
-        if self.pullback:
+        if self.pullback and self.pullback not in _STAND_INS:
             return f"in the pullback of {forward_name(self.pullback)}"
         if self.phase == "backward":
             return "in the backward pass"
-        return f"in the forward pass, by {self.operator}" if self.operator else "outside the backward pass"
+        if self.condition is not None:
+            return "by an assertion" + " after the backward pass" * bool(self.backward_passes)
+        return f"by {self.operator}, outside the backward pass" if self.operator else "outside the backward pass"
 
     def same_as(self, other: "Failure", match: str | None = None) -> bool:
         """Whether `other` is this failure again. `match` takes the place of the message."""
-        if (self.kind, self.type, self.phase, self.carried) != (other.kind, other.type, other.phase, other.carried):
+        if (self.kind, self.type, self.phase) != (other.kind, other.type, other.phase):
+            return False
+        if (self.carried or other.carried) and set(self.carried).isdisjoint(other.carried):
             return False
         if self.pullback != other.pullback or (self.condition is None) != (other.condition is None):
             return False

@@ -1,8 +1,11 @@
 """Adds to a failure what a traceback lacks: whether the backward pass was running, and in which pullback."""
 
+import platform
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from adbisect.model.failure import Failure, node_name
 from adbisect.probes import engine, private
@@ -16,7 +19,7 @@ class Locator(engine.Listener):
         self.running: list[engine.Pass] = []
         self.ended = 0
         self.spent_before = 0  # nodes with lower numbers may have been freed by an earlier pass
-        self.failed: tuple[BaseException, str | None, bool] | None = None
+        self.failed: tuple[BaseException, str | None, tuple[str, ...]] | None = None
 
     def pass_begins(self, call: engine.Pass) -> None:
         if self.stop_after is not None and self.ended >= self.stop_after and self.session.in_main_process:
@@ -36,9 +39,20 @@ class Locator(engine.Listener):
             if not call.retains_graph:
                 self.spent_before = private.next_node_number()
         elif self.failed is None or self.failed[0] is not call.error:  # the innermost pass knows best
-            numbers = [private.node_number(node) for node in map(engine.node_of, call.roots) if node]
-            carried = "second time" in str(call.error) and max(numbers, default=-1) >= self.spent_before
-            self.failed = (call.error, call.node and node_name(call.node.name()), carried)
+            # The engine finds an unused input only after the last pullback.
+            node = None if "used in the graph" in str(call.error) else call.node
+            carried = self._bridges(call) if node and "second time" in str(call.error) else ()
+            self.failed = (call.error, node and node_name(node.name()), carried)
+
+    def _bridges(self, call: engine.Pass) -> tuple[str, ...]:
+        """The nodes made since the last pass that lead to older ones. None where one graph is simply run twice."""
+
+        def is_old(node: private.Node) -> bool:
+            return node is not None and private.node_number(node) < self.spent_before
+
+        nodes = engine.graph_of(map(engine.node_of, call.roots))
+        bridges = [node for node in nodes if not is_old(node) and any(is_old(each) for each, _ in node.next_functions)]
+        return tuple(sorted({node_name(node.name()) for node in bridges}))
 
     def annotate(self, error: BaseException, failure: Failure) -> Failure:
         failure = replace(failure, backward_passes=self.ended)
@@ -54,4 +68,5 @@ def attach(session: Session, stop_after: int | None = None) -> None:
     """`stop_after` ends the run when that many backward passes are over and another begins."""
     locator = Locator(session, stop_after)
     engine.listen(Patches(), locator)
+    session.emit("versions", {"python": platform.python_version(), "torch": str(torch.__version__)})
     session.annotators.append(locator.annotate)

@@ -18,6 +18,9 @@ class Site(NamedTuple):
     operator: str
 
 
+NOWHERE = Site(None, None, "")
+
+
 class Signature:
     def __init__(self, operator: private.Operator) -> None:
         schema = private.schema_of(operator)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import eager_transforms, vmap
 from torch.autograd import function
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
@@ -20,6 +21,11 @@ RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CALL_MODULE = (torch.nn.Module, "_call_impl")
 CONVERT_MODULE = (torch.nn.Module, "_apply")
 FETCH_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+TRANSFORM_LEVELS = {
+    "grad": (eager_transforms, "grad_increment_nesting"),
+    "jvp": (eager_transforms, "jvp_increment_nesting"),
+    "vmap": (vmap, "vmap_increment_nesting"),
+}
 FUNCTION_CONTEXT: Any = function.BackwardCFunction
 FUNCTION_BASE: Any = function._SingleLevelFunction
 SAVED_TENSORS = _C._FunctionBase.saved_tensors
@@ -31,7 +37,6 @@ map_leaves = _pytree.tree_map
 leaves = _pytree.tree_leaves
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
-in_transform = _C._are_functorch_transforms_active
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -117,7 +117,7 @@ class _Target:
             try:
                 value = tracked(eval(code, namespace))
             except Exception as error:
-                self._refuse(f"--arg {spec} fails with {error!r}; write it like f32[2,3], or as a Python expression")
+                self._refuse(f"--arg {spec} fails ({error}); write it like f32[2,3], or as a Python expression")
             if keyword:
                 kwargs[keyword[1]] = value
             else:
@@ -133,8 +133,7 @@ class _Target:
         problem: Exception | None = None
         for count in [len(required)] if required else [1, 2]:
             try:
-                with torch.no_grad():
-                    function(*self._arguments([_GUESS] * count)[0])
+                function(*self._arguments([_GUESS] * count)[0])
             except Exception as error:
                 problem = problem or error
             else:

@@ -7,7 +7,6 @@ import contextlib
 import os
 import sys
 import threading
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,13 +20,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from adbisect.model.failure import Failure
 from adbisect.model.places import PACKAGE, Place, UserCode, library_name
 from adbisect.probes import engine, memory, private
+from adbisect.probes.ledger import Ledger
 from adbisect.probes.operators import Op, Site, signature_of, tensors_in
 from adbisect.probes.patches import Patches
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS, _ENGINE, _OF_TORCH, _OF_LIBRARY, _OF_USER = range(5)
 _DETACH = torch.ops.aten.detach.default
-NOWHERE = Site(None, None, "")
 
 
 @dataclass(eq=False)
@@ -74,19 +73,15 @@ class Tracer(engine.Listener):
         self.notes: list[str] = []  # what could not be seen
         self.passes: list[engine.Pass] = []
         self.functions: list[FunctionCall] = []
+        self.transforms: list[str] = []  # of torch.func, outermost first
         self.step = 1
         self.autocasts = 0
         self.optimizing = 0
         self.busy = False
         self._files: dict[str, tuple[int, str]] = {}
         self._pass_sites: list[Site] = []
-        # For each autograd node, by its number: the forward call that made it, and that call's site.
-        self._first_node = private.next_node_number()
-        self._calls, self._site_numbers = array("I"), array("I")
-        self._sites: dict[Site, int] = {NOWHERE: 0}
-        self._site_list = [NOWHERE]
-        self._last_call, self._last_site = 0, NOWHERE
-        self._cloned_for_write = False
+        self._ledger = Ledger()
+        self.forward_of = self._ledger.forward_of
         self._exits = contextlib.ExitStack()
 
     def start(self, observers: Sequence[Observer]) -> None:
@@ -134,13 +129,6 @@ class Tracer(engine.Listener):
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-
-    def forward_of(self, node: private.Node | None) -> tuple[int, Site]:
-        """The call that made a node, and its site."""
-        index = private.node_number(node) - self._first_node if node is not None else -1
-        if 0 <= index < len(self._calls):
-            return self._calls[index], self._site_list[self._site_numbers[index]]
-        return 0, NOWHERE
 
     def site(self, operator: str = "") -> Site:
         """Where the program is now."""
@@ -221,44 +209,18 @@ class Tracer(engine.Listener):
         return found
 
     def _claim_nodes(self, site: Site, inputs: list[Tensor], writes: bool) -> int:
-        """Autograd numbers a node just before its operator runs. Other new nodes belong to the operator before."""
-        unclaimed = private.next_node_number() - self._first_node - len(self._calls)
+        unclaimed = self._ledger.unclaimed
         if unclaimed <= 0:
-            if writes and self._last_site.operator == "clone" and len(self._calls) > 1 and self._cloned_for_write:
-                self._last_call, self._last_site = self._last_call + 1, site
-                self._calls[-2], self._site_numbers[-2] = self._last_call, self._site_number(site)
-                return self._last_call
-            return self.functions[-1].call if self.functions and not self.functions[-1].is_backward else 0
-        # An in-place call that must save its operand first clones it, between its own node's birth and its run.
-        self._cloned_for_write = unclaimed > 1
-        if private.in_transform() or any(tensor.requires_grad for tensor in inputs):
-            self._settle(unclaimed - 1)
-            return self._new_call(site)
-        self._settle(unclaimed)
-        return 0
-
-    def _settle(self, count: int | None = None) -> None:
-        if count is None:
-            count = private.next_node_number() - self._first_node - len(self._calls)
-        for _ in range(count):
-            self._calls.append(self._last_call)
-            self._site_numbers.append(self._site_number(self._last_site))
-
-    def _new_call(self, site: Site) -> int:
-        self._last_call, self._last_site = self._last_call + 1, site
-        self._settle(1)
-        return self._last_call
-
-    def _site_number(self, site: Site) -> int:
-        number = self._sites.setdefault(site, len(self._sites))
-        if number == len(self._site_list):
-            self._site_list.append(site)
-        return number
+            in_forward = self.functions and not self.functions[-1].is_backward
+            return (writes and self._ledger.reclaim(site)) or (self.functions[-1].call if in_forward else 0)
+        if self.transforms:  # each level has a graph of its own
+            return self._ledger.claim(site, unclaimed)
+        return self._ledger.claim(site, int(any(tensor.requires_grad for tensor in inputs)))
 
     def pass_begins(self, call: engine.Pass) -> None:
         if self.busy:
             return
-        self._settle()
+        self._ledger.close()
         self._pass_sites.append(self._locate(sys._getframe(2), "backward", private.running_node())[0])
         self.passes.append(call)
         self.tell("pass_begins", call)
@@ -299,6 +261,8 @@ class Tracer(engine.Listener):
         patches.wrap(torch, "as_tensor", self._from_numpy)
         patches.wrap(torch.autocast, "__enter__", partial(self._autocast, 1))
         patches.wrap(torch.autocast, "__exit__", partial(self._autocast, -1))
+        for name, place in private.TRANSFORM_LEVELS.items():
+            patches.wrap(*place, partial(self._transform, name))
         patches.wrap(torch, "compile", self._compile)
         patches.wrap(threading.Thread, "start", self._thread)
         self._exits.callback(register_optimizer_step_pre_hook(partial(self._optimizer, 1)).remove)
@@ -307,9 +271,8 @@ class Tracer(engine.Listener):
     def _apply(self, apply: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
         if self.busy:
             return apply(cls, *args, **kwargs)
-        self._settle()
         site = self.site(cls.__name__)
-        call = FunctionCall(cls, args, site, self._new_call(site), tracks_gradients=torch.is_grad_enabled())
+        call = FunctionCall(cls, args, site, self._ledger.expect(site), tracks_gradients=torch.is_grad_enabled())
         return self._within(call, partial(apply, cls, *args, **kwargs))
 
     def _backward(self, backward: Any, ctx: Any, *gradients: Any) -> Any:
@@ -331,7 +294,7 @@ class Tracer(engine.Listener):
 
     def _escape(self, how: str, method: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = method(tensor, *args, **kwargs)
-        if not self.busy and not private.in_transform():
+        if not self.busy and not self.transforms:
             if how == "numpy":
                 memory.memory_of(tensor).shared_at = self.site("numpy")
             self.tell("escapes", tensor, how, result)
@@ -340,7 +303,7 @@ class Tracer(engine.Listener):
     def _from_numpy(self, convert: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         tensor = convert(data, *args, **kwargs)
         address = getattr(data, "__array_interface__", {}).get("data", (None,))[0]
-        if not self.busy and not private.in_transform() and address and address == tensor.data_ptr():
+        if not self.busy and not self.transforms and address and address == tensor.data_ptr():
             memory.memory_of(tensor).shared_at = self.site("from_numpy")
             self.tell("escapes", tensor, "from_numpy", data)
         return tensor
@@ -348,6 +311,16 @@ class Tracer(engine.Listener):
     def _autocast(self, change: int, method: Any, manager: Any, *args: Any) -> Any:
         self.autocasts += change * private.autocast_is_on(manager)
         return method(manager, *args)
+
+    @contextlib.contextmanager
+    def _transform(self, name: str, level: Any, *args: Any) -> Iterator[int]:
+        """By the time that an operator reaches a dispatch mode, torch no longer says that a transform is active."""
+        self.transforms.append(name)
+        try:
+            with level(*args) as number:
+                yield number
+        finally:
+            self.transforms.pop()
 
     def _compile(self, compile_: Any, model: Any = None, **options: Any) -> Any:
         if sys._getframe(2).f_code.co_filename.startswith(_TORCH):

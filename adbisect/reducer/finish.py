@@ -14,7 +14,7 @@ from adbisect.reducer.baseline import Baseline
 from adbisect.reducer.job import Job
 from adbisect.reducer.naming import with_plain_names
 from adbisect.reducer.oracle import Standard
-from adbisect.reducer.program import Program
+from adbisect.reducer.program import Program, count_tokens
 from adbisect.reducer.render import render
 from adbisect.runner.request import Outcome, Request
 
@@ -32,6 +32,10 @@ class Reproducer:
     failed: int = 1  # in so many of `runs` runs with different seeds
     runs: int = 1
 
+    @property
+    def tokens(self) -> int:
+        return sum(map(count_tokens, self.texts.values()))
+
 
 class Finisher:
     def __init__(self, job: Job, baseline: Baseline, standard: Standard, clean: Callable[[str], str]) -> None:
@@ -47,7 +51,15 @@ class Finisher:
                 return reproducer
         return None
 
-    def _verified(self, program: Program) -> Reproducer | None:
+    def verbatim(self, program: Program) -> Reproducer | None:
+        """A script that was small already stays as it was written, where formatting would make it longer."""
+        launch = self.job.project.launch
+        if launch.kind != "script" or launch.args or len(program.trees) > 1:
+            return None
+        text = re.sub(r"\A((?:#.*\n)?)#.*coding[:=].*\n", r"\1", self.job.project.text(launch.entry))
+        return self._verified(program, re.sub(r"(?m)^# adbisect \d+: .*\n", "", text))
+
+    def _verified(self, program: Program, text: str | None = None) -> Reproducer | None:
         standard, runner, jobs = self.standard, self.job.runner, self.job.options.jobs
         trial = runner.run(self._request(program, survey=True))
         if not self._shows(program, trial):
@@ -61,7 +73,7 @@ class Finisher:
         tries = standard.tries if failed < runs else 1
         texts = {file: self.clean(text) for file, text in render(program, self._label).items()}
         entry = program.launch.entry
-        texts[entry] = self.clean(self._header(trial, tries)) + texts[entry]
+        texts[entry] = self.clean(self._header(trial, tries)) + (self.clean(text) if text else texts[entry])
         cold = replace(self._request(program, fresh=True, seed=None, all_threads=True), files=texts, memory=None)
         if self.baseline.failure.kind != "hang":
             cold = replace(cold, timeout=(cold.timeout or 0) + 120)
@@ -94,8 +106,8 @@ class Finisher:
         return sum(self._shows(program, outcome) for outcome in outcomes), len(outcomes)
 
     def _header(self, trial: Outcome, tries: int) -> str:
-        options, survey = self.job.options, trial.last("survey") or self.baseline.survey
-        versions = f"Python {survey.get('python')}" + f", torch {survey.get('torch')}" * bool(survey.get("torch"))
+        options, known = self.job.options, trial.last("versions")
+        versions = " Python {python}, torch {torch}.".format(**known) if known else ""
         failure = trial.failure or self.baseline.failure
         if failure.kind == "finding":
             failure = replace(failure, message=next(each.message for each in findings_of(trial)))
@@ -110,9 +122,7 @@ class Finisher:
             failure.phase, failure.pullback, is_assertion, options.match, options.target,
             self.standard.run["timeout"] if failure.kind == "hang" else None, tries,
         )  # fmt: skip
-        return "\n".join(
-            [comment(failure.title), comment(f"{story} {versions}." if survey else story), header.line(), ""]
-        )
+        return "\n".join([comment(failure.title, most_lines=2), comment(story + versions), header.line(), ""])
 
 
 def _seeded(program: Program, generators: list[str], seed: int) -> Program:

@@ -87,15 +87,32 @@ class Flow:
         return f"{hint}__0{max(numbers, default=0) + 1}"  # no recorded name starts with a zero
 
     def edited(self, edits: syntax.Edits, renamed: Mapping[str, ast.expr] | None = None) -> Program | None:
-        """The program after `edits`, without what they left unused. None if a callback stops using its input."""
+        """The program after `edits`, without what they left unused. None if they cut a connection that matters."""
         tree = syntax.rewrite(self.program.tree, edits)
         result = with_tree(self.program, syntax.substitute(tree, renamed) if renamed else tree)
-        if self._connected:
+        if self._connected or self._differentiated:
             after = Flow(result, self._facts)
             surviving = {syntax.identity(node) for node in after.statements if isinstance(node, ast.FunctionDef)}
-            if self._connected & surviving - after._connected:
+            unused = [pair for pair, is_used in after._differentiated.items() if not is_used]
+            if self._connected & surviving - after._connected or any(map(self._differentiated.get, unused)):
                 return None
         return result
+
+    @cached_property
+    def _differentiated(self) -> dict[tuple[int, str], bool]:
+        """For each input of autograd.grad, whether the output may depend on it. An unused one is another bug."""
+        found = {}
+        for node in self.statements:
+            match getattr(node, "value", None):
+                case ast.Call(func=ast.Attribute(attr="grad"), args=[outputs, inputs, *_]):
+                    upstream = set(self.ancestors(self.reads(outputs)))
+                    opaque = any(not isinstance(self.definition[name], ast.Assign) for name in upstream)
+                    for name in self.reads(inputs):
+                        is_part = syntax.marks(self.definition[name]).role == "part"  # as a weight is of its layer
+                        wholes = self.reads(self.definition[name]) if is_part else []
+                        if not opaque:
+                            found[syntax.identity(node), name] = not upstream.isdisjoint([name, *wholes])
+        return found
 
     @cached_property
     def _connected(self) -> set[int]:

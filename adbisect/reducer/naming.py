@@ -24,6 +24,9 @@ def with_plain_names(program: Program) -> Program:
     names = _choose(Flow(program, {}))
 
     def rename(node: ast.AST) -> ast.AST:
+        match node:
+            case ast.Expr(value=ast.Call(func=ast.Name(id="bool"), args=[condition])):  # the program branched on it
+                return syntax.in_place_of(node, ast.If(condition, [ast.Pass()], []))
         fields = {field: getattr(node, field, None) for field in ("id", "arg", "name", "attr")}
         new: dict[str, object] = {
             field: names.get(old, _hint(old)) for field, old in fields.items() if old and VARIABLE.fullmatch(old)

@@ -44,10 +44,6 @@ class Reduction:
     pullback_origin: Place | None = None  # the forward call whose pullback fails
 
     @property
-    def tokens_after(self) -> int:
-        return sum(map(count_tokens, self.reproducer.texts.values()))
-
-    @property
     def suspect(self) -> Place | None:
         """The line to look at first."""
         finding = self.diagnosis.cause or self.diagnosis.lead
@@ -193,7 +189,10 @@ class _Reducer:
     def result(self, finished: bool, clean: Callable[[str], str]) -> Reduction:
         job, standard = self.job, self.routes.standard
         found = [program for program in self.routes.found if program.tokens <= job.start_tokens]
-        reproducer = Finisher(job, self.baseline, standard, clean).first_verified([*found, self._alone(self.original)])
+        finisher, whole = Finisher(job, self.baseline, standard, clean), self._alone(self.original)
+        reproducer = finisher.first_verified([*found, whole])
+        if reproducer and reproducer.tokens > job.start_tokens:
+            reproducer = finisher.verbatim(whole) or reproducer
         if reproducer is None:
             raise AdbisectError(
                 "no version of the program fails the same way in a fresh interpreter and an empty folder"

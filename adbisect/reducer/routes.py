@@ -34,12 +34,11 @@ class Routes:
         return sorted(programs, key=lambda program: program.tokens)
 
     def origin_of_pullback(self, program: Program) -> Place | None:
-        """The forward call whose pullback fails, or is differentiated by the one that fails."""
-        failing = self.knowledge.failure.pullback or ""
+        """The forward call that the failure is due to."""
         for gate in self.gates:
             for earlier in reversed(gate.history) if program in gate.history and program.flat else ():
                 for _, node, facts in Flow(earlier, self.knowledge.facts).computed():
-                    if facts.node and failing.startswith(facts.node.rstrip("0123456789")):
+                    if self.knowledge.failure.is_due_to(facts.node):
                         return next((place for place in syntax.marks(node).origins if place in program.origins), None)
         return None
 
@@ -91,6 +90,8 @@ class Routes:
         return self.lower(request, self.job.runner.run(request), cache(program.origins_at))
 
     def reduce_transcript(self, gate: Gate) -> None:
+        if not self.knowledge.facts:  # saved progress comes without them
+            self._measure(gate.best)
         self.search(gate, schedule.TRANSCRIPT_FIRST, once=True)
         self._measured = gate.best
         self.search(gate, schedule.TRANSCRIPT)

@@ -13,7 +13,7 @@ from adbisect.reducer.passes.containers import narrow_containers
 from adbisect.reducer.passes.devices import move_to_cpu
 from adbisect.reducer.passes.effects import delete_effects
 from adbisect.reducer.passes.files import drop_files
-from adbisect.reducer.passes.fresh_leaves import make_leaves
+from adbisect.reducer.passes.fresh_leaves import cut_prefixes, make_leaves
 from adbisect.reducer.passes.inline import inline
 from adbisect.reducer.passes.loops import shorten_loops
 from adbisect.reducer.passes.numbers import shrink_numbers
@@ -37,8 +37,8 @@ SOURCE: list[Pass] = [
 
 # These keep each surviving value's shape, so the recorded facts stay true.
 TRANSCRIPT_FIRST: list[Pass] = [
-    move_to_cpu, move_roots, narrow_containers, delete_effects, unwrap_callbacks, shift_parameters, make_leaves,
-    drop_callback_parameters, bypass_alike,
+    move_to_cpu, move_roots, narrow_containers, delete_effects, unwrap_callbacks, shift_parameters, cut_prefixes,
+    make_leaves, drop_callback_parameters, bypass_alike,
 ]  # fmt: skip
 TRANSCRIPT: list[Pass] = [
     drop_arguments, shrink_numbers, reshape_leaves, bypass_any, *TRANSCRIPT_FIRST, unwrap_blocks,

@@ -61,8 +61,8 @@ class Slicer:
             facts = self.facts.get(statement.target or "")
             if index < start and statement.role == "effect" and facts and facts.plain:
                 statement = replace(statement, code="", role="input")
-            elif whole and statement.role == "value":
-                statement = replace(statement, role="effect")  # it may draw random numbers
+            elif (whole and statement.role == "value") or (index == self.root and statement.role != "assertion"):
+                statement = replace(statement, role="effect")  # in a whole slice, it may draw random numbers
             chosen[index] = replace(statement, role="effect", raised=True) if self._is_plain_root(index) else statement
             pending += [self.defined[name] for name in _reads(statement) if name in self.defined]
         if len(chosen) > LONGEST_SLICE:
@@ -74,7 +74,8 @@ class Slicer:
         return with_tree(Program({}, STANDALONE, flat=True), ast.Module(body, []))
 
     def _is_plain_root(self, index: int) -> bool:
-        return index == self.root and self.statements[index].role != "assertion"
+        raises = self.knowledge.failure.kind != "finding"
+        return raises and index == self.root and self.statements[index].role != "assertion"
 
     def _focused(self, effects: int) -> Iterator[Program | None]:
         """Slices in which the suspect statement starts from leaves, for failures that need particular values."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from adbisect.inspect.stories import address_of, failure_json, finding_json
+from adbisect.model.failure import forward_name
 from adbisect.reducer.job import Job
 from adbisect.reducer.reduce import Reduction
 from adbisect.runner.project import relative
@@ -14,6 +15,9 @@ def caveats(job: Job, reduction: Reduction) -> list[str]:
     """What the reader must know before trusting the result."""
     notes = []
     reproducer, diagnosis = reduction.reproducer, reduction.diagnosis
+    if carried := reduction.baseline.failure.carried:
+        calls = " and ".join(map(forward_name, carried[:3]))
+        notes.append(f"The graph of an earlier backward pass is carried into this one by {calls}; detach it there.")
     if behind := diagnosis.behind:
         where = f" at {job.project.label(behind.place)}" if behind.place else ""
         notes.append(f"Once this is mended, you will hit {behind.title.partition('. ')[0]}{where}.")
@@ -39,7 +43,7 @@ def reduction_json(job: Job, reduction: Reduction, written: list[Path]) -> dict[
         "seconds": round(time.monotonic() - job.started, 1),
         "finished": reduction.finished,
         "confinement": job.runner.policy.level,
-        "tokens": {"before": reduction.tokens_before, "after": reduction.tokens_after},
+        "tokens": {"before": reduction.tokens_before, "after": reproducer.tokens},
         "failure": failure_json(reduction.baseline.failure, project),
         "origins": [project.address(place) for place in reduction.origins],
         "suspect": reduction.suspect and address_of(reduction.suspect, project),

@@ -214,10 +214,4 @@ def _survey(session: Session) -> None:
             sources.append([name, own])
         elif not file.startswith(str(session.folder)):
             libraries.append(name)
-    torch = sys.modules.get("torch")
-    session.emit("survey", {
-        "libraries": libraries,
-        "sources": sources,
-        "python": sys.version.split()[0],
-        "torch": torch and str(torch.__version__),
-    })  # fmt: skip
+    session.emit("survey", {"libraries": libraries, "sources": sources})

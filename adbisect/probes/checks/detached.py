@@ -58,13 +58,14 @@ class Detached(Check):
         self.outside: list[Cut] = []  # those that left torch since the last optimizer step or backward pass
         self.updated_by_hand: set[int] = set()
         self.failed_pass: tuple[BaseException, list[Tensor], list[Tensor]] | None = None
+        self.used: set[int] = set()  # the leaves that took part in something since the last backward pass
         self.time = 0
         self.names: dict[int, str] = {}
         tracer.patches.wrap(torch, "tensor", self._rebuilt)
 
     @property
     def _in_plain_forward(self) -> bool:
-        return not (self.tracer.passes or self.tracer.functions or private.in_transform())
+        return not (self.tracer.passes or self.tracer.functions or self.tracer.transforms)
 
     def after(self, op: Op) -> None:
         if op.phase == "backward" or op.signature.reads_only_shape:
@@ -77,6 +78,8 @@ class Detached(Check):
                 return
         carried = _NO_CUTS
         for tensor in op.inputs:
+            if tensor.requires_grad and tensor.is_leaf:
+                self.used.add(private.identity_of(tensor))
             if (cuts := memory_of(tensor).cuts) and (cuts[1] is None or not tensor.requires_grad):
                 carried = carried | cuts[0] if carried else cuts[0]
         if signature.name == "_local_scalar_dense":
@@ -155,6 +158,8 @@ class Detached(Check):
     def pass_ends(self, call: engine.Pass) -> None:
         if call.error:
             self.failed_pass = (call.error, tensors_in(call.roots), tensors_in(call.inputs))
+        elif not call.retains_graph:
+            self.used = set()
 
     def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
         self.outside = []
@@ -225,10 +230,15 @@ class Detached(Check):
                 wanted = [
                     each for each in inputs if each.grad_fn not in used and private.identity_of(each) not in leaves
                 ]
-                if wanted and not any(map(self._blame, wanted)):
+                on_the_way = self._cuts_in(roots)
+                for cut in self.cuts.values():  # what reached an earlier loss explains nothing about this one
+                    cut.reached_loss = cut in on_the_way
+                touched = [each for each in wanted if not each.is_leaf or private.identity_of(each) in self.used]
+                if wanted and not any(map(self._blame, touched)):
                     message = f"{self._listed(wanted)} took no part in computing what is differentiated here"
                     fix = "ask only for the tensors that were used, or pass allow_unused=True"
                     self.found(Site(failure.place, None, ""), "backward", message, fix, explains_failure=True)
+                wanted = touched
         for tensor in wanted:
             if cut := self._blame(tensor):
                 self._report(cut, f"no gradient reaches {self._listed([tensor])}", here, explains=True)

@@ -63,7 +63,7 @@ class Gradient(Check):
         if not any(tensor.requires_grad for tensor in tensors) or not call.tracks_gradients:
             return
         self.taken[key] += 1
-        if private.in_transform() or not all(
+        if self.tracer.transforms or not all(
             is_dense(tensor) and tensor.numel() <= LARGEST_INPUT for tensor in tensors
         ):
             self.tracer.note(f"{key[0]} was not tested: its inputs are too large, or not plain tensors.")

@@ -14,8 +14,8 @@ from adbisect.probes import engine, private
 from adbisect.probes.checks.base import Check, Collector, inspected_values
 from adbisect.probes.facts import dtype_name
 from adbisect.probes.memory import is_dense, memory_of
-from adbisect.probes.operators import Op, Site
-from adbisect.probes.tracer import NOWHERE, Tracer
+from adbisect.probes.operators import NOWHERE, Op, Site
+from adbisect.probes.tracer import Tracer
 
 _FIXES = {
     "sqrt": "add a small epsilon under the root; its slope at 0 is infinite",

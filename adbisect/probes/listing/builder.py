@@ -123,13 +123,11 @@ class Builder(Observer):
         self._raised = (error, True)
 
     def escapes(self, tensor: Tensor, how: str, result: Any) -> None:
-        if (
-            how == "from_numpy"
-            or (how in ("detach", "data") and not tensor.requires_grad)
-            or not self.tracer.site().place
-        ):
+        site = self.tracer.site()
+        bookkeeping = site.place is None or (site.library and site.library.file.startswith("torch/"))
+        if bookkeeping or how == "from_numpy" or (how in ("detach", "data") and not tensor.requires_grad):
             return
-        instruction = Instruction(how, [self._encode(tensor, not self.tracer.passes)], place=self.tracer.site().place)
+        instruction = Instruction(how, [self._encode(tensor, not self.tracer.passes)], place=site.place)
         instruction.module, instruction.within = self.context.module, self.context.labels(True)
         if isinstance(result, Tensor):
             instruction.results = [self._seen(self.values.define(result, this_tensor_only=True)).id]
@@ -225,7 +223,7 @@ class Builder(Observer):
                 self._raised = (call.error, False)
         elif len(self.tracer.passes) == 1 and not self.is_function:
             self.step.passes.append(self.tracer.step)
-            if (call.accumulates or not call.creates_graph) and not private.in_transform():
+            if (call.accumulates or not call.creates_graph) and not self.tracer.transforms:
                 self._end_step()
 
     def _end_step(self) -> None:

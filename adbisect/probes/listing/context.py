@@ -12,10 +12,7 @@ from adbisect.model.failure import node_name
 from adbisect.probes import engine, private
 from adbisect.probes.tracer import Tracer
 
-_LABELS = {
-    "vmap_impl": "vmap", "grad_and_value_impl": "grad", "_vjp_with_argnums": "vjp", "_jvp_with_argnums": "jvp",
-    "recompute_fn": "checkpoint recomputation", "checkpoint": "checkpoint", "gradcheck": "gradcheck",
-}  # fmt: skip
+_LABELS = {"recompute_fn": "checkpoint recomputation", "checkpoint": "checkpoint", "gradcheck": "gradcheck"}
 
 
 class Context:
@@ -74,12 +71,11 @@ class Context:
         ]
         if labels[:1] == ["CheckpointFunction.backward"]:
             labels[0] = "checkpoint recomputation"
-        if tracer.passes or private.in_transform() or private.saved_tensor_hooks_are_set():
+        if tracer.passes or private.saved_tensor_hooks_are_set():
             labels += self._from_stack(in_hook=bool(tracer.passes) and not labels)
-        labels += ["autocast"] * bool(tracer.autocasts) + ["optimizer step"] * bool(
-            tracer.optimizing and not tracer.passes and not torch.is_grad_enabled()
-        )
-        return tuple(labels)
+        stepping = tracer.optimizing and not tracer.passes and not torch.is_grad_enabled()  # not in its closure
+        labels += ["autocast"] * bool(tracer.autocasts) + ["optimizer step"] * bool(stepping)
+        return (*tracer.transforms, *labels)
 
     def _from_stack(self, in_hook: bool) -> list[str]:
         labels: list[str] = []

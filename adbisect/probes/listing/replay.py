@@ -9,16 +9,14 @@ from adbisect.model.ir import IR, Instruction
 
 
 def replay(ir: IR, inputs: dict[int, Tensor]) -> dict[int, Tensor]:
-    """Every value, by its id."""
+    """Every value, by its id. No input requires grad; grad mode stays on, since some kernels ask for it."""
     values, dtypes = dict(inputs), {value.id: getattr(torch, value.dtype) for value in ir.values}
-    with torch.no_grad():
-        for section in ir.sections:
-            for instruction in section.instructions:
-                if instruction.op == "tensor":
-                    results = [torch.tensor(_decode(instruction.args[0], values), dtype=dtypes[instruction.defined[0]])]
-                else:
-                    results = _run(instruction, values)
-                values |= {key: result for key, result in zip(instruction.results, results) if key is not None}
+    for instruction in (each for section in ir.sections for each in section.instructions):
+        if instruction.op == "tensor":
+            results = [torch.tensor(_decode(instruction.args[0], values), dtype=dtypes[instruction.defined[0]])]
+        else:
+            results = _run(instruction, values)
+        values |= {key: result for key, result in zip(instruction.results, results) if key is not None}
     return values
 
 

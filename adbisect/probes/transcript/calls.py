@@ -82,7 +82,7 @@ def _record(scribe: Scribe, func: Any, name: str, args: Any, kwargs: dict[str, A
     in_place = bool(_IN_PLACE.fullmatch(name))
     effect = in_place or name in _EFFECTS or name == "__set__" or kwargs.get("inplace") or kwargs.get("out") is not None
     before = scribe.scope.own(args[0]) if args else None
-    hint = func.__self__.__name__ if name == "__get__" else _role_of(name)
+    hint = "grad" if name == "__get__" and code.endswith(".grad") else _role_of(name)
     if in_place and args and isinstance(args[0], Tensor):
         hint = scribe.spell(args[0]).rpartition("__")[0]
     result = scribe.record(code, run, hint, "effect" if effect else "value")

@@ -79,7 +79,7 @@ class Scribe:
             self._inside_torch, self._thread = before
 
     def fresh(self, hint: str) -> str:
-        hint = re.sub(r"__+", "_", re.sub(r"\W", "_", hint)).strip("_")
+        hint = re.sub(r"__+", "_", re.sub(r"\W", "_", re.sub(r"__\d+$", "", hint))).strip("_")
         usable = hint.isidentifier() and not keyword.iskeyword(hint)
         return f"{hint if usable else 'value'}__{next(self._numbers)}"
 
@@ -120,7 +120,9 @@ class Scribe:
             scope.statements += self._open.pop()[1]
             raise
         written = self._open.pop()[1]
-        if _holds_values(result):
+        # A parameter keeps its name through a write, since its layer goes on using it.
+        rewritten = role == "effect" and isinstance(result, torch.nn.Parameter) and scope.find(result)
+        if _holds_values(result) and not rewritten:
             names = assigned_names(sys._getframe(1)) or ("",)
             statement.target = self.fresh(names[0].strip("_") or hint)
             self.bind(result, statement.target, names[1:])
@@ -222,7 +224,7 @@ class Scribe:
     def report(self) -> None:
         with self.paused():
             for scope, begun in self._open:
-                begun[-1].raised, begun[-1].role = True, "effect"
+                begun[-1].raised, begun[-1].role = self.stop_at is not None, "effect"
                 scope.statements += begun
             for error, statement in self._raised:
                 statement.raised = error is self.error

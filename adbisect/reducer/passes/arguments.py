@@ -52,7 +52,14 @@ def _without(program: Program, parent: ast.AST, parts: Sequence[ast.AST]) -> Pro
     if isinstance(parent, ast.Dict):
         kept = [pair for pair in zip(parent.keys, parent.values) if pair[1] not in parts]
         return program.edited({parent: syntax.changed(parent, keys=[k for k, _ in kept], values=[v for _, v in kept])})
+    left = [item for item in getattr(parent, "elts", ()) if item not in parts]
+    if len(left) == 1 and any(getattr(node, "slice", None) is parent for node in _nodes(program)):
+        return program.edited({parent: left[0]})
     # By position in this one parent, since a substituted name can stand in several places.
     lists = {field: old for field, old in ast.iter_fields(parent) if isinstance(old, list)}
     shorter = {field: [item for item in old if item not in parts] for field, old in lists.items()}
     return program.edited({parent: syntax.changed(parent, **shorter)})
+
+
+def _nodes(program: Program) -> Iterator[ast.AST]:
+    return (node for tree in program.trees.values() for node in ast.walk(tree))

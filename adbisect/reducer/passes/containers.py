@@ -21,6 +21,10 @@ def narrow_containers(program: Program, knowledge: Knowledge) -> Iterator[Propos
                 yield Proposal(
                     syntax.identity(node), partial(_narrowed, flow, inputs, "elts", subscripts_of(flow, name))
                 )
+            elif isinstance(inputs, ast.Tuple | ast.List):
+                for chunk in list(syntax.chunks(inputs.elts))[1:]:
+                    fewer = syntax.changed(inputs, elts=[each for each in inputs.elts if each not in chunk])
+                    yield Proposal(tuple(map(ast.unparse, chunk)), partial(flow.edited, {inputs: fewer}))
             for part in value.args[:2]:
                 if isinstance(part, ast.Tuple | ast.List) and len(part.elts) == 1:
                     yield Proposal(syntax.identity(part), partial(flow.edited, {part: part.elts[0]}))

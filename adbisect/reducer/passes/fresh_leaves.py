@@ -15,6 +15,27 @@ from adbisect.reducer.program import Program
 from adbisect.reducer.search import Knowledge
 
 
+FEWEST_IN_PREFIX = 8
+
+
+def cut_prefixes(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    """All values before a point at once. Where values are shared, as along a residual stream, no single cut gains."""
+    flow = Flow(program, knowledge.facts)
+    values = [(name, facts) for name, node, facts in flow.computed() if facts.plain and not leaf_of(node.value)][::-1]
+    last_suspect = max((n for n, (name, _) in enumerate(values) if _is_suspect(name, flow, knowledge)), default=0)
+    halves = (len(values) >> power for power in range(1, len(values).bit_length()))
+    for length in dict.fromkeys([last_suspect, len(values) * 7 // 8, len(values) * 3 // 4, *halves]):
+        if length >= FEWEST_IN_PREFIX:
+            leaves = {name: stand_ins(facts, knowledge)[0] for name, facts in values[:length]}
+            for retarget in (False, True)[: 1 + bool(_readers_of_gradients(flow))]:
+                yield Proposal((values[length][0], retarget), partial(with_leaves, flow, leaves, retarget))
+
+
+def _is_suspect(name: str, flow: Flow, knowledge: Knowledge) -> bool:
+    facts, failing = flow.facts(name), knowledge.failure.pullback
+    return bool(failing and facts and facts.node == failing)
+
+
 def make_leaves(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
     flow = Flow(program, knowledge.facts)
     for name, node, facts in flow.computed():
@@ -84,7 +105,9 @@ def with_leaves(flow: Flow, leaves: Mapping[str, Leaf], retarget: bool) -> Progr
         else:
             edits[node] = new
     edits |= {top: [*new, syntax.changed(top)] for top, new in hoisted.items()}
-    tracked = [name for name, leaf in leaves.items() if leaf.requires_grad]
+    still_read = syntax.read_counts(node for node in flow.program.tree.body if node not in edits)
+    tracked = [name for name, leaf in leaves.items() if leaf.requires_grad and still_read[name]]
+    tracked.sort(key=lambda name: -flow.position[flow.definition[name]] * (len(leaves) >= FEWEST_IN_PREFIX))
     if retarget and tracked:
         for statement, reader in _readers_of_gradients(flow):
             if flow.position[statement] > flow.position[flow.definition[tracked[0]]]:

@@ -48,12 +48,7 @@ def _root_of(node: ast.stmt, flow: Flow) -> ast.expr | None:
 
 def _most_promising(upstream: list[str], flow: Flow, knowledge: Knowledge) -> list[str]:
     """The results of the suspect call first; then halfway to the start, a quarter of the way, and so on."""
-    failing = knowledge.failure.pullback or ""
-    suspects = [
-        name
-        for name in upstream
-        if (facts := flow.facts(name)) and facts.node and failing.startswith(facts.node.rstrip("0123456789"))
-    ]
+    suspects = [name for name in upstream if (facts := flow.facts(name)) and knowledge.failure.is_due_to(facts.node)]
     blamed = [
         name for name in upstream if not knowledge.suspects.isdisjoint(syntax.marks(flow.definition[name]).origins)
     ]

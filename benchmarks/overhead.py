@@ -1,0 +1,85 @@
+"""What watching a training step costs, beside detect_anomaly and DebugMode; and whether memory stays flat."""
+
+import contextlib
+import gc
+import os
+import time
+import warnings
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch import nn
+from torch.utils._debug_mode import DebugMode
+
+import adbisect
+from adbisect.model.places import UserCode
+from adbisect.probes.listing.builder import Builder
+from adbisect.probes.tracer import Tracer
+
+ROUNDS, STEPS = 7, 6
+
+
+def make_step():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    model = nn.Sequential(nn.Embedding(256, 128), nn.TransformerEncoder(layer, 4), nn.Linear(128, 256))
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.randint(256, (8, 64))
+
+    def step():
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens).transpose(1, 2), tokens).backward()
+        optimizer.step()
+
+    return step
+
+
+@contextlib.contextmanager
+def recording():
+    tracer = Tracer(UserCode(os.getcwd()))
+    tracer.start([Builder(tracer)])
+    try:
+        yield
+    finally:
+        tracer.stop()
+
+
+def seconds(step, watcher):
+    with watcher():
+        step()
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            step()
+        return (time.perf_counter() - start) / STEPS
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    step = make_step()
+    with adbisect.check():
+        for number in range(1, 201):
+            step()
+            if number in (20, 200):
+                print(f"memory under check after {number} steps: {resident_megabytes()} MiB")
+    watchers = {
+        "plain": contextlib.nullcontext,
+        "adbisect ir": recording,
+        "adbisect check": adbisect.check,
+        "detect_anomaly": torch.autograd.detect_anomaly,
+        "DebugMode": DebugMode,
+    }
+    rounds = [{name: seconds(step, watcher) for name, watcher in watchers.items()} for _ in range(ROUNDS)]
+    for name in watchers:
+        ratio = median(each[name] / each["plain"] for each in rounds)
+        print(f"{name:15} {1000 * median(each[name] for each in rounds):6.1f} ms a step, {ratio:.2f} times plain")
+
+
+if __name__ == "__main__":
+    main()
