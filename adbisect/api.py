@@ -138,12 +138,12 @@ def ir(function: Callable[..., Any], *args: Any, order: int = 1, **kwargs: Any) 
         raise ValueError("order must be 1 or more")
     args, kwargs = tuple(map(tracked, args)), {key: tracked(value) for key, value in kwargs.items()}
     tracer = Tracer(UserCode(os.getcwd()))
-    builder, notes, result = Builder(tracer), [], Findings()
+    builder, notes, result = Builder(tracer, prunes=False), [], Findings()
     try:
         with _traced(tracer, (), (), None, builder) as result:
             notes = differentiate(function, args, kwargs, order, builder)
     except Exception as error:
         builder.fail(describe(error, tracer.user), error)
-    recorded = builder.export(prune=False)
+    recorded = builder.export()
     recorded.findings, recorded.notes = result.findings, [*notes, *result.notes]
     return PrintableIR(**vars(recorded))

@@ -63,6 +63,8 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     step = make_step()
+    step()
+    gc.freeze()  # as the worker does with what it has imported
     with adbisect.check():
         for number in range(1, 201):
             step()

@@ -45,7 +45,7 @@ def replayed_gradients(case, order):
         differentiate(*case, order, builder)
     finally:
         tracer.stop()
-    ir = decode(IR, json.loads(json.dumps(builder.export(prune=False), default=plain)))
+    ir = decode(IR, json.loads(json.dumps(builder.export(), default=plain)))
     torch.manual_seed(SEED)
     values = replay(ir, builder.inputs)
     return [values[gradient] for section in ir.sections[-1:] for _, gradient in section.gradients]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from adbisect.model.places import Place
@@ -42,6 +43,7 @@ def masked(message: str) -> str:
     return text
 
 
+@lru_cache(maxsize=4096)
 def node_name(name: str) -> str:
     """An autograd node's name, without namespace and without a transcript's suffix."""
     return re.sub(r"__\d+", "", name.rpartition("::")[2])

@@ -8,7 +8,7 @@ from adbisect.model.finding import Finding
 from adbisect.model.places import Place
 
 
-@dataclass
+@dataclass(slots=True)
 class Value:
     id: int
     dtype: str
@@ -19,7 +19,7 @@ class Value:
     gradient_of: int | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Instruction:
     # An operator, "aten.mul.Tensor"; or without a dot: "tensor", "detach", "data", "numpy", "tolist", "store".
     op: str
@@ -47,7 +47,7 @@ class Instruction:
         return [result for result in self.results if result is not None]
 
 
-@dataclass
+@dataclass(slots=True)
 class Pullback:
     node: str  # TanhBackward0
     operator: str  # of the forward call
@@ -57,7 +57,7 @@ class Pullback:
     receives: list[int] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(slots=True)
 class Block:
     """One pullback's instructions; in a primal, or between pullbacks, those that belong to none."""
 

@@ -1,6 +1,7 @@
 """What the reducer needs to know about a tensor to put a fresh one in its place."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from adbisect.probes import private
 MOST_VALUES = 20_000
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

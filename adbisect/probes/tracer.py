@@ -78,7 +78,7 @@ class Tracer(engine.Listener):
         self.autocasts = 0
         self.optimizing = 0
         self.busy = False
-        self._files: dict[str, tuple[int, str]] = {}
+        self._files: dict[str, tuple[int, str, dict[int, Place]]] = {}
         self._pass_sites: list[Site] = []
         self._ledger = Ledger()
         self.forward_of = self._ledger.forward_of
@@ -185,18 +185,21 @@ class Tracer(engine.Listener):
         library, library_kind = None, _OURS
         while frame is not None:
             filename = frame.f_code.co_filename
-            kind, name = self._files.get(filename) or self._classify(filename)
-            if kind == _OF_USER:
-                return Site(Place(name, frame.f_lineno), library, operator), False
+            kind, name, places = self._files.get(filename) or self._classify(filename)
             if kind == _ENGINE and self.passes:
-                place = self.forward_of(node)[1].place or self._pass_sites[-1].place
-                return Site(place, library or self.forward_of(node)[1].library, operator), library_kind != _OF_LIBRARY
+                forward = self.forward_of(node)[1]
+                site = Site(forward.place or self._pass_sites[-1].place, library or forward.library, operator)
+                return site, library_kind != _OF_LIBRARY
             if kind > library_kind and kind != _ENGINE:  # a third party's frame says more than torch's own
-                library, library_kind = Place(name, frame.f_lineno), kind
+                line = frame.f_lineno
+                place = places.get(line) or places.setdefault(line, Place(name, line))
+                if kind == _OF_USER:
+                    return Site(place, library, operator), False
+                library, library_kind = place, kind
             frame = frame.f_back
         return Site(None, library, operator), False
 
-    def _classify(self, filename: str) -> tuple[int, str]:
+    def _classify(self, filename: str) -> tuple[int, str, dict[int, Place]]:
         if name := self.user.name(filename):
             kind = _OF_USER
         elif filename == engine.__file__:
@@ -205,8 +208,7 @@ class Tracer(engine.Listener):
             kind = _OURS if os.path.basename(filename) in ("_tensor.py", "_ops.py", "function.py") else _OF_TORCH
         else:
             kind = _OF_LIBRARY if "-packages" in filename and not filename.startswith(PACKAGE) else _OURS
-        found = self._files[filename] = kind, name or library_name(filename)
-        return found
+        return self._files.setdefault(filename, (kind, name or library_name(filename), {}))
 
     def _claim_nodes(self, site: Site, inputs: list[Tensor], writes: bool) -> int:
         unclaimed = self._ledger.unclaimed

@@ -22,7 +22,7 @@ def attach(
     `stop_at` is the number of an operator that is known to crash.
     """
     tracer = Tracer(session.user)
-    builder = Builder(tracer, step, at_pass)
+    builder = Builder(tracer, step, at_pass, prunes=not everything)
     builders.append(builder)
 
     def before_operator(number: int) -> None:
@@ -37,7 +37,7 @@ def attach(
 
     builder.before_operator, builder.after_step = before_operator, after_step
     session.on_failure.append(lambda error, failure: builder.fail(failure, error))
-    session.on_end.append(lambda: session.emit("ir", builder.export(prune=not everything)))
+    session.on_end.append(lambda: session.emit("ir", builder.export()))
     if session.request.launch.kind == "probe":
         builder.start = lambda: watch(session, tracer, kinds, None, [builder])
     else:

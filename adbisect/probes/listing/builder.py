@@ -24,8 +24,10 @@ EARLIER_STEPS = 2  # a pullback may belong to the forward pass of one of them
 class Builder(Observer):
     hears_node_ends = True
 
-    def __init__(self, tracer: Tracer, step: int | None = None, at_pass: int | None = None) -> None:
-        self.tracer, self.wanted, self.at_pass = tracer, step, at_pass
+    def __init__(
+        self, tracer: Tracer, step: int | None = None, at_pass: int | None = None, prunes: bool = True
+    ) -> None:
+        self.tracer, self.wanted, self.at_pass, self.prunes = tracer, step, at_pass, prunes
         self.values, self.context = Values(), Context(tracer)
         self.inputs: dict[int, Tensor] | None = None  # set it to keep a copy of each input, for a replay
         self.before_operator: Callable[[int], None] = lambda number: None
@@ -50,7 +52,8 @@ class Builder(Observer):
         value = self.values.define(tensor, name)
         self._declared.add(value.id)
         if self.inputs is not None:
-            self.inputs[value.id] = tensor.detach().clone() if not is_dense(tensor) else _copy_with_storage(tensor)
+            with self.tracer.aside():
+                self.inputs[value.id] = _copy_with_storage(tensor) if is_dense(tensor) else tensor.detach().clone()
         return self._seen(value)
 
     def _seen(self, value: Value) -> Value:
@@ -88,7 +91,7 @@ class Builder(Observer):
             step.sections[-1].blocks[-1].instructions.append(instruction)
 
     def before(self, op: Op) -> None:
-        if op.signature.name.startswith("_record_function"):
+        if op.signature.name.startswith("_record_function") or self._only_updates_state(op):
             self._running = None
             return
         name, args = op.signature.full_name, op.args
@@ -107,6 +110,12 @@ class Builder(Observer):
         self._add(instruction)
         self._operators += 1
         self.before_operator(self._operators)
+
+    def _only_updates_state(self, op: Op) -> bool:
+        """Of an optimizer's step, only the writes to parameters can matter to a pullback."""
+        if not self.prunes or not self.context.in_optimizer_step:
+            return False
+        return not (op.signature.written and any(tensor.requires_grad for tensor in op.written))
 
     def after(self, op: Op) -> None:
         instruction = self._running
@@ -171,12 +180,12 @@ class Builder(Observer):
     def node_begins(self, node: private.Node, gradients: Sequence[Any]) -> None:
         self._between_nodes, self._after_backward = False, None
         section = self.step.sections[-1]
-        with self.tracer.aside():
-            if hasattr(node, "variable"):
+        if hasattr(node, "variable"):
+            with self.tracer.aside():
                 self._store(node.variable, gradients[0], section)
-                return
-            call, site, name = self._call_of(node), self.tracer.forward_of(node)[1], node_name(node.name())
-            received = [self._ids([each]) for each in gradients]
+            return
+        call, site, name = self._call_of(node), self.tracer.forward_of(node)[1], node_name(node.name())
+        received = [self._ids([each]) for each in gradients]
         for found, result in zip(received, call.results if len(call.results) >= len(received) else ()):
             for gradient in found:
                 self._name_gradient(gradient, result)
@@ -262,12 +271,12 @@ class Builder(Observer):
             ]
         self.fault, self.step = fault, Step(step.number)  # what runs while the error unwinds is not shown
 
-    def export(self, prune: bool) -> IR:
+    def export(self) -> IR:
         steps = self.chosen or [self.step]
         notes = [] if self.is_function else repeats(self.signatures, steps[-1].number, bool(self.fault))
         if self.wanted and (steps[-1].number != self.wanted or not self.chosen):
             return IR(notes=[f"The program has no step {self.wanted}; it ran {len(self.signatures)}."])
-        ir = export(steps, self.fault, prune and not self.is_function)
+        ir = export(steps, self.fault, self.prunes and not self.is_function)
         ir.arguments = self.arguments
         ir.notes[:0] = notes
         return ir

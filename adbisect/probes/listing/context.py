@@ -27,6 +27,11 @@ class Context:
     def module(self) -> str:
         return self.modules[-1] if self.modules else ""
 
+    @property
+    def in_optimizer_step(self) -> bool:
+        """And not in its closure."""
+        return bool(self.tracer.optimizing) and not self.tracer.passes and not torch.is_grad_enabled()
+
     def _call(self, call: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if module not in self.paths:
             self.learn(module, self.variable_for(module) or type(module).__name__)
@@ -73,8 +78,7 @@ class Context:
             labels[0] = "checkpoint recomputation"
         if tracer.passes or private.saved_tensor_hooks_are_set():
             labels += self._from_stack(in_hook=bool(tracer.passes) and not labels)
-        stepping = tracer.optimizing and not tracer.passes and not torch.is_grad_enabled()  # not in its closure
-        labels += ["autocast"] * bool(tracer.autocasts) + ["optimizer step"] * bool(stepping)
+        labels += ["autocast"] * bool(tracer.autocasts) + ["optimizer step"] * self.in_optimizer_step
         return (*tracer.transforms, *labels)
 
     def _from_stack(self, in_hook: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Gives each tensor its Value, and writes an operator's other arguments as JSON."""
 
 import math
+import weakref
 from itertools import count
 from typing import Any
 
@@ -23,13 +24,11 @@ class Values:
         self._without_storage: dict[int, tuple[Tensor, Value]] = {}
 
     def find(self, tensor: Tensor) -> Value | None:
-        if not _has_storage(tensor):
-            return self._without_storage.get(private.identity_of(tensor), (None, None))[1]
         table = memory_of(tensor).values
         if table is None:
-            return None
-        view = _view(tensor)
-        found: Value | None = table.get((view, private.identity_of(tensor))) or table.get(view)
+            return self._without_storage.get(private.identity_of(tensor), (None, None))[1]
+        alive, value = table.get(id(tensor), (None, None))
+        found: Value | None = value if alive and alive() is tensor else table.get(_view(tensor), (None, None))[1]
         return found
 
     def define(self, tensor: Tensor, name: str | None = None, this_tensor_only: bool = False) -> Value:
@@ -46,18 +45,18 @@ class Values:
             )
             self._without_storage[private.identity_of(tensor)] = (tensor, value)
             return value
-        layout = "contiguous" if tensor.is_contiguous() else "strided"
-        value = Value(next(self._ids), dtype_name(tensor.dtype), tuple(tensor.shape), device, layout, name)
-        memory, view = memory_of(tensor), _view(tensor)
+        layout, view = "contiguous" if tensor.is_contiguous() else "strided", _view(tensor)
+        value = Value(next(self._ids), dtype_name(view[0]), tuple(view[1]), device, layout, name)
+        memory = memory_of(tensor)
         if memory.values is None or len(memory.values) > MOST_VIEWS:
             memory.values = {}
-        memory.values[view, private.identity_of(tensor)] = value
+        memory.values[id(tensor)] = entry = (weakref.ref(tensor), value)
         if not this_tensor_only:
-            memory.values[view] = value
+            memory.values[view] = entry
         return value
 
     def sharing_memory(self, tensor: Tensor) -> list[int]:
-        return list(dict.fromkeys(value.id for value in (memory_of(tensor).values or {}).values()))
+        return list(dict.fromkeys(value.id for _, value in (memory_of(tensor).values or {}).values()))
 
     def forget_unstored(self) -> None:
         self._without_storage.clear()
