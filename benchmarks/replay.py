@@ -2,8 +2,8 @@
 
 import copy
 import json
-import os
 import multiprocessing
+import os
 import warnings
 from unittest import mock
 

@@ -7,12 +7,14 @@ from typing import Literal
 
 from adbisect.model.places import Place
 
+UNSEEN = "unseen"  # what a condition inspected, where that was the passing result of a call
 _NUMBER = r"(?<![A-Za-z\d])[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
 _MASKS = [
     (re.compile(pattern), mask)
     for pattern, mask in (
         (r"__\d+", ""),  # what tells a transcript's copies of one class apart
         (r"\s*Hint: .*", ""),  # depends on anomaly mode
+        (r"(?<=invalid gradient at index) ", ""),  # which gradient it is matters, so its number is no size
         (r"0x[0-9a-fA-F]+", "ADDRESS"),
         (r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][\w.@+-]+){2,}", "PATH"),
         (r"\[(?:torch\.[\w.]+Tensor|\w+Type) \[[\d, ]*\]\]", "[TENSOR]"),
@@ -23,6 +25,7 @@ _MASKS = [
     )
 ]
 _STAND_INS = ("NotImplemented", "Error")  # nodes that only raise, where an operator has no pullback
+_COMPARISON = re.compile(r"close|equal|approx|allclose|\bdist\b|[\w)\]] - \w.*<|[\w)\]] == [a-z_]", re.IGNORECASE)
 _ABOUT_SIZES = re.compile(r"\b(sizes?|shapes?|dimensions?|out of (bounds|range))\b", re.IGNORECASE)
 _ABOUT_FINITENESS = re.compile(
     r"(?<![a-z])(is_?)?(nans?|infs?|(non-?|in)?finite|infinity)(?![a-z])|diverge", re.IGNORECASE
@@ -77,6 +80,11 @@ class Failure:
         return self.frames[-1] if self.frames else None
 
     @property
+    def in_callback(self) -> bool:
+        """Whether the user's own backward or hook raised it."""
+        return self.phase == "backward" and self.operator not in (None, "backward", "grad")
+
+    @property
     def pattern(self) -> str:
         # An assertion's message is free text about values; its condition is what identifies it.
         return "" if self.condition is not None else masked(self.message)
@@ -85,6 +93,11 @@ class Failure:
         """Whether the pullback of this name fails, is differentiated by the one that does, or leads to a spent one."""
         stem = (node or "").rstrip("0123456789")
         return bool(stem) and any(each.startswith(stem) for each in self.carried or (self.pullback or "",))
+
+    @property
+    def is_disagreement(self) -> bool:
+        """Whether two computations were meant to agree."""
+        return bool(_COMPARISON.search(self.condition or "")) and self.inspected != "non-finite"
 
     @property
     def about_sizes(self) -> bool:

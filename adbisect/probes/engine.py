@@ -24,6 +24,20 @@ class Pass:
     results: Sequence[Any] = ()
     error: BaseException | None = None
 
+    @property
+    def failing_node(self) -> Node | None:
+        """The engine finds an unused input only after the last pullback."""
+        return None if "used in the graph" in str(self.error) else self.node
+
+    def bridges(self, spent_before: int) -> list[Node]:
+        """The new nodes that lead into a graph that an earlier pass freed. None where one graph is just run twice."""
+
+        def is_old(node: Node | None) -> bool:
+            return node is not None and private.node_number(node) < spent_before
+
+        nodes = graph_of(map(node_of, self.roots)) if "second time" in str(self.error) else []
+        return [node for node in nodes if not is_old(node) and any(is_old(each) for each, _ in node.next_functions)]
+
 
 class Listener:
     """Hears of backward passes. Each method does nothing until it is overridden."""

@@ -24,7 +24,7 @@ class Ledger:
 
     @property
     def unclaimed(self) -> int:
-        return private.next_node_number() - self._first_node - len(self._calls)
+        return int(private.next_node_number() - self._first_node) - len(self._calls)
 
     def claim(self, site: Site, own: int) -> int:
         """Gives the newest `own` nodes to a new call, and those before them to the last one. 0 if `own` is."""

@@ -39,20 +39,8 @@ class Locator(engine.Listener):
             if not call.retains_graph:
                 self.spent_before = private.next_node_number()
         elif self.failed is None or self.failed[0] is not call.error:  # the innermost pass knows best
-            # The engine finds an unused input only after the last pullback.
-            node = None if "used in the graph" in str(call.error) else call.node
-            carried = self._bridges(call) if node and "second time" in str(call.error) else ()
-            self.failed = (call.error, node and node_name(node.name()), carried)
-
-    def _bridges(self, call: engine.Pass) -> tuple[str, ...]:
-        """The nodes made since the last pass that lead to older ones. None where one graph is simply run twice."""
-
-        def is_old(node: private.Node) -> bool:
-            return node is not None and private.node_number(node) < self.spent_before
-
-        nodes = engine.graph_of(map(engine.node_of, call.roots))
-        bridges = [node for node in nodes if not is_old(node) and any(is_old(each) for each, _ in node.next_functions)]
-        return tuple(sorted({node_name(node.name()) for node in bridges}))
+            carried = sorted({node_name(node.name()) for node in call.bridges(self.spent_before)})
+            self.failed = (call.error, call.failing_node and node_name(call.failing_node.name()), tuple(carried))
 
     def annotate(self, error: BaseException, failure: Failure) -> Failure:
         failure = replace(failure, backward_passes=self.ended)

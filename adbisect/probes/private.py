@@ -66,7 +66,10 @@ def dual_level_is_open() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Any]:
+def separable_forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Empty where it has backward hooks too, since only a call of the module itself sets those up."""
+    if module._backward_hooks or module._backward_pre_hooks:
+        return []
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 

@@ -90,6 +90,7 @@ def no_step(_: str) -> None:
 def out_of_place(_: str) -> None:
     def around(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = _name(func)
+        kwargs = kwargs | {"inplace": False} if kwargs.get("inplace") else kwargs
         writes = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
         if writes and torch.is_grad_enabled() and args and isinstance(args[0], Tensor):
             with contextlib.suppress(RuntimeError):
@@ -187,6 +188,11 @@ def plain_layer(family: str) -> None:
         return args[0].clone() if family in type(module).__name__ else original(module, *args, **kwargs)
 
     _patches.wrap(*private.CALL_MODULE, call)
+
+
+@remedy
+def dense_gradients(_: str) -> None:
+    _around_calls(lambda func, args, kwargs: func(*args, **kwargs | ({"sparse": False} if "sparse" in kwargs else {})))
 
 
 @remedy

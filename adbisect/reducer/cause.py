@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from adbisect.inspect.checking import findings_of
 from adbisect.model.failure import Failure
 from adbisect.model.finding import Finding
+from adbisect.model.places import Place
 from adbisect.reducer.baseline import Baseline
-from adbisect.reducer.formulas import is_disagreement
 from adbisect.reducer.job import Job
 from adbisect.reducer.oracle import PASSES_BEYOND
 from adbisect.reducer.twins import Remedy, remedies_for
@@ -29,6 +29,7 @@ class Diagnosis:
     cures: list[Remedy] = field(default_factory=list)
     tried: list[Remedy] = field(default_factory=list)
     behind: Failure | None = None
+    forward_call: Place | None = None  # whose pullback fails
 
     @property
     def gates(self) -> tuple[Remedy, ...]:
@@ -41,8 +42,8 @@ def explaining_request(job: Job, baseline: Baseline) -> Request | None:
     failure = baseline.failure
     evidence = f"{failure.title} {failure.message} {failure.condition}"
     kinds = [kind for pattern, found in _EXPLAINED_BY if re.search(pattern, evidence) for kind in found]
-    kinds += ["nonfinite", "uninit"] * failure.about_finiteness + ["gradient"] * is_disagreement(failure)
-    if baseline.finding or not kinds:
+    kinds += ["nonfinite", "uninit"] * failure.about_finiteness + ["gradient"] * failure.is_disagreement
+    if baseline.finding or not (kinds or failure.phase == "backward"):
         return None
     limit = {"stop_after": failure.backward_passes + 1}
     return job.project.request(probes={"locate": limit, "checks": {"kinds": sorted(set(kinds))}}, **baseline.run)
@@ -55,7 +56,10 @@ def explain(baseline: Baseline, checked: Outcome | None) -> Diagnosis:
     relevant = [each for each in findings if each.explains_failure or each.kind not in ("inplace", "detached")]
     relevant.sort(key=lambda each: (each.explains_failure, each.kind == "uninit"))
     best = relevant[-1] if relevant else None
-    return Diagnosis(lead=best) if baseline.failure.kind == "signal" else Diagnosis(best)
+    if baseline.failure.kind == "signal":
+        return Diagnosis(lead=best)
+    blamed = checked.failure and checked.failure.same_as(baseline.failure) and checked.last("blame")
+    return Diagnosis(best, forward_call=Place(**blamed) if blamed else None)
 
 
 def find_cures(job: Job, baseline: Baseline, diagnosis: Diagnosis, source: str) -> None:

@@ -1,23 +1,18 @@
 """Pins the statements whose meaning is the failure. Any edit of them would make a new bug with the old message."""
 
 import ast
+import builtins
 import re
 
 from adbisect.model.assertions import assertion_at, statements_at
-from adbisect.model.failure import Failure
+from adbisect.model.failure import UNSEEN
 from adbisect.reducer import syntax
 from adbisect.reducer.flow import Flow
 from adbisect.reducer.leaves import leaf_of
 from adbisect.reducer.program import Program
 from adbisect.reducer.search import Knowledge
 
-_COMPARISON = re.compile(r"close|equal|approx|allclose|\bdist\b|[\w)\]] - \w.*<|[\w)\]] == [a-z_]", re.IGNORECASE)
 _CREATION = re.compile(r"rand.*|ones|zeros|full|tensor|arange|linspace|Parameter")
-
-
-def is_disagreement(failure: Failure) -> bool:
-    """Whether two computations were meant to agree."""
-    return bool(_COMPARISON.search(failure.condition or "")) and failure.inspected != "non-finite"
 
 
 def pin_source(program: Program, knowledge: Knowledge) -> Program:
@@ -28,6 +23,8 @@ def pin_source(program: Program, knowledge: Knowledge) -> Program:
         tree = program.trees[failure.place.file]
         pinned += [node for node in [assertion_at(tree, failure.place.line)] if node]
         pinned += statements_at(tree, failure.place.line)[-1:]
+        if failure.inspected == UNSEEN and not cause and not knowledge.has_remedy:
+            pinned += _feeding(program, pinned)
     if cause and cause.kind == "gradient" and cause.place and cause.place.file in program.trees:
         classes = [
             node
@@ -38,6 +35,26 @@ def pin_source(program: Program, knowledge: Knowledge) -> Program:
     return _pinned(program, pinned + _fills_with_nan(program, knowledge))
 
 
+def _feeding(program: Program, nodes: list[ast.stmt]) -> list[ast.stmt]:
+    """Every statement that shares a name with `nodes`, and so on. No value is there to show that an edit is safe."""
+    imports = [node for node in program.statements() if isinstance(node, ast.Import | ast.ImportFrom)]
+    modules = {name for node in imports for name in syntax.names_bound(node)}
+    names = set(syntax.read_counts(nodes)) - modules
+    found: list[ast.stmt] = []
+    rest = [node for node in program.statements() if node not in imports]
+    while more := [node for node in rest if names & _names_of(node)]:
+        found += [each for node in more for each in (node, *syntax.statements(node))]
+        names |= set(syntax.read_counts(more)) - modules - set(dir(builtins))
+        rest = [node for node in rest if node not in more]
+    return found
+
+
+def _names_of(node: ast.stmt) -> set[str]:
+    if isinstance(node, syntax.DEFINITIONS):
+        return {node.name}
+    return set() if syntax.blocks_of(node) else {*syntax.names_bound(node), *syntax.names_read(node)}
+
+
 def pin_transcript(program: Program, knowledge: Knowledge) -> Program:
     flow, cause = Flow(program, knowledge.facts), knowledge.cause
     pinned = _fills_with_nan(program, knowledge)
@@ -46,11 +63,30 @@ def pin_transcript(program: Program, knowledge: Knowledge) -> Program:
             inside = list(syntax.statements(node)) if isinstance(node, ast.ClassDef) else []
             if any(cause.place in syntax.marks(each).origins for each in inside):
                 pinned += [each for each in inside if not isinstance(each, ast.FunctionDef)]
+    elif invalid := re.search(
+        r"Function (\w+)Backward returned an invalid gradient at index (\d+)", knowledge.failure.message
+    ):
+        pinned += _misshapen(flow, invalid[1], int(invalid[2]))
     elif knowledge.failure.type == "GradcheckError":
         pinned += [node for node in flow.owner if not isinstance(node, ast.FunctionDef)]
-    elif is_disagreement(knowledge.failure):
+    elif knowledge.failure.is_disagreement:
         pinned += _differing(flow)
     return _pinned(program, pinned)
+
+
+def _misshapen(flow: Flow, function: str, index: int) -> list[ast.stmt]:
+    """A Function's forward, and how its backward computes one gradient. Any other formula is misshapen as easily."""
+    pinned: list[ast.stmt] = []
+    for node in flow.statements:
+        if isinstance(node, ast.ClassDef) and node.name.startswith(f"{function}__"):
+            methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
+            last = methods["backward"].body[-1] if "backward" in methods else node
+            returned = getattr(last, "value", last)
+            gradient = getattr(returned, "elts", [returned])[index:][:1]
+            needed = [flow.definition[name] for each in gradient for name in flow.ancestors(flow.reads(each))]
+            pinned += [each for each in needed if isinstance(each, ast.Assign) and each in flow.owner]
+            pinned += [each for each in methods["forward"].body if isinstance(each, ast.Assign)]
+    return pinned
 
 
 def _differing(flow: Flow) -> list[ast.stmt]:

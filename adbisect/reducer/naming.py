@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from itertools import count
 
-from adbisect.model.transcript import VARIABLE
+from adbisect.model.transcript import UNNAMED, VARIABLE
 from adbisect.reducer import syntax
 from adbisect.reducer.flow import Flow
 from adbisect.reducer.leaves import leaf_of
@@ -82,10 +82,17 @@ def _choose(flow: Flow) -> dict[str, str]:
         replaced = {other for other in beside if last_read.get(other, 0) == at or isinstance(node, ast.ClassDef)}
         captured = {other for other in holders if last_read.get(other) == float("inf")}
         taken = {chosen[other] for other in (beside - replaced) | captured}
-        leaf = leaf_of(getattr(node, "value", None))
-        chosen[name] = _free((leaf and leaf.hint) or _hint(name), taken | _RESERVED)
+        chosen[name] = _free(_preferred(name, node), taken | _RESERVED)
         holders = [other for other in holders if other not in beside or chosen[other] != chosen[name]] + [name]
     return chosen
+
+
+def _preferred(name: str, node: ast.stmt) -> str:
+    leaf = leaf_of(getattr(node, "value", None))
+    hint = (leaf and leaf.hint) or _hint(name)
+    if hint not in ("x", *UNNAMED) or not (leaf or isinstance(node, ast.FunctionDef)):
+        return hint
+    return {"bool": "mask", "int64": "indices"}.get(leaf.dtype if leaf else "", "x")
 
 
 def _home(flow: Flow, name: str) -> ast.AST | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from adbisect.inspect.checking import findings_of
-from adbisect.model.failure import Failure, headline
+from adbisect.model.failure import UNSEEN, Failure, headline
 from adbisect.model.finding import Finding
 from adbisect.model.places import Place
 from adbisect.reducer.gate import Candidate
@@ -53,7 +53,9 @@ class Standard:
         if wanted.condition is not None:
             finite = (wanted.inspected == "non-finite") == (found.inspected == "non-finite")
             differentiated = bool(found.backward_passes) >= bool(wanted.backward_passes)
-            if not finite or (self.same_values and not (differentiated and wanted.inspected == found.inspected)):
+            if not finite or (
+                self.same_values and not (differentiated and wanted.inspected in (found.inspected, UNSEEN))
+            ):
                 return False
         return not self.sites or not self.sites.isdisjoint(program.origins_at(found.place))
 

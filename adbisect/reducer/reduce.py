@@ -14,9 +14,10 @@ from adbisect.reducer import output, schedule
 from adbisect.reducer.baseline import Baseline, first_run
 from adbisect.reducer.cause import Diagnosis, explain, explaining_request, find_cures
 from adbisect.reducer.finish import Finisher, Reproducer
-from adbisect.reducer.formulas import is_disagreement, pin_source
+from adbisect.reducer.formulas import pin_source
 from adbisect.reducer.gate import Gate
 from adbisect.reducer.job import Job, OutOfTime
+from adbisect.reducer.launchers import unlaunched
 from adbisect.reducer.leaves import leaf_of
 from adbisect.reducer.oracle import PASSES_BEYOND, Standard
 from adbisect.reducer.program import STANDALONE, Program, count_tokens
@@ -27,7 +28,7 @@ from adbisect.reducer.source import read_program, sites_of, standing_alone
 from adbisect.reducer.twins import Remedy
 from adbisect.runner.refusals import confinement_note
 
-GOOD_ENOUGH = 250  # tokens; above this, the other route gets its turn as well
+GOOD_ENOUGH = 160  # tokens; above this, the other route gets its turn as well
 SECONDS_TO_VERIFY = 8.0
 _COMPOUND_LAYERS = re.compile(r"nn\.(MultiheadAttention|Transformer\w*)\(")
 
@@ -41,13 +42,15 @@ class Reduction:
     twins: list[Twin]
     tokens_before: int
     finished: bool  # False where time ran out first
-    pullback_origin: Place | None = None  # the forward call whose pullback fails
 
     @property
     def suspect(self) -> Place | None:
         """The line to look at first."""
         finding = self.diagnosis.cause or self.diagnosis.lead
-        return finding.place if finding else self.pullback_origin or self.baseline.failure.place
+        failure = self.baseline.failure
+        if finding or failure.in_callback:
+            return finding.place if finding else failure.place
+        return self.diagnosis.forward_call or failure.place
 
     @property
     def embeds_data(self) -> bool:
@@ -107,7 +110,7 @@ class _Reducer:
 
     def _standard(self) -> Standard:
         baseline, options, cause = self.baseline, self.job.options, self.diagnosis.cause
-        outcome, failure = baseline.outcome, baseline.failure
+        outcome, failure, gates = baseline.outcome, baseline.failure, self.diagnosis.gates
         limits = {
             "timeout": baseline.run["timeout"] or 5 + 5 * outcome.seconds,
             "memory": max(2 << 30, 2 * outcome.peak_memory),
@@ -116,10 +119,11 @@ class _Reducer:
             failure=None if baseline.finding else failure,
             sites=frozenset() if failure.kind == "hang" else sites_of(self.original, failure.place),
             match=options.match,
-            same_values=failure.condition is not None and not cause,
+            # With a remedy, an edit that makes a new disagreement is caught because the remedy does not cure it.
+            same_values=failure.condition is not None and not cause and not (failure.is_disagreement and gates),
             cause=cause,
             cause_sites=sites_of(self.original, cause.place if cause else None),
-            remedies=self.diagnosis.gates,
+            remedies=gates,
             behind=self.diagnosis.behind,
             tries=baseline.tries,
             target=options.target,
@@ -147,7 +151,7 @@ class _Reducer:
         if gate:
             job.observer.note(f"Continuing from the {gate.best.tokens} tokens that an earlier run reached.")
         # Where no check explains a failed assertion, only the very values that it read say that the bug is still there.
-        may_lower &= not routes.standard.same_values or is_disagreement(baseline.failure)
+        may_lower &= not routes.standard.same_values or baseline.failure.is_disagreement
         if may_lower and not gate:
             job.stage = "recording"
             recorded = job.runner.wait([recorder or job.runner.start(recording)])
@@ -171,7 +175,8 @@ class _Reducer:
         if gate is None:
             routes.cover()
             source = pin_source(self.original, routes.knowledge)
-            gate = routes.admit([self._alone(source), source])
+            freed = unlaunched(source, self.baseline.failure, self.baseline.outcome.last("test"))
+            gate = routes.admit([*([self._alone(freed)] if freed else []), self._alone(source), source])
         if gate is None:
             return
         routes.search(gate, schedule.SOURCE_FIRST, once=True)
@@ -203,9 +208,9 @@ class _Reducer:
             self.progress.save(found[0], at_once=True)
         twins = try_twins(job, standard, reproducer.program, self.diagnosis.cures)
         twins = [replace(twin, original_passes=True) for twin in twins if twin.passes]
-        reduction = Reduction(self.baseline, self.diagnosis, standard, reproducer, twins, job.start_tokens, finished)
-        reduction.pullback_origin = self.routes.origin_of_pullback(found[0]) if found else None
-        return reduction
+        if found and not self.diagnosis.forward_call:  # watching may have hidden the failure
+            self.diagnosis.forward_call = self.routes.origin_of_pullback(found[0])
+        return Reduction(self.baseline, self.diagnosis, standard, reproducer, twins, job.start_tokens, finished)
 
 
 def try_twins(job: Job, standard: Standard, program: Program, remedies: list[Remedy]) -> list[Twin]:

@@ -10,7 +10,7 @@ from adbisect.model.places import Place
 from adbisect.model.transcript import TensorFacts, Transcript
 from adbisect.reducer import schedule, syntax
 from adbisect.reducer.flow import Flow
-from adbisect.reducer.formulas import is_disagreement, pin_transcript
+from adbisect.reducer.formulas import pin_transcript
 from adbisect.reducer.gate import Candidate, Gate
 from adbisect.reducer.job import Job
 from adbisect.reducer.oracle import RunningOracle, Standard
@@ -76,7 +76,7 @@ class Routes:
         transcript = decode(Transcript, recorded.last("transcript"))
         self.knowledge.facts, self._measured = transcript.facts, None
         # Two sides can differ for many reasons, so the first slice must give the very values that differed.
-        exact = is_disagreement(self.knowledge.failure) and not self.knowledge.cause
+        exact = self.knowledge.failure.is_disagreement and not self.knowledge.cause
         slices = Slicer(transcript, self.knowledge, origins).candidates(exact)
         pinned = (pin_transcript(program, self.knowledge) for program in slices)
         gate = self.admit(pinned, replace(self.standard, same_values=True) if exact else None)

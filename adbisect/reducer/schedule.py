@@ -9,6 +9,7 @@ from adbisect.reducer.passes.callbacks import (
     shift_parameters,
     unwrap_callbacks,
 )
+from adbisect.reducer.passes.classes import dissolve_classes
 from adbisect.reducer.passes.containers import narrow_containers
 from adbisect.reducer.passes.devices import move_to_cpu
 from adbisect.reducer.passes.effects import delete_effects
@@ -16,7 +17,7 @@ from adbisect.reducer.passes.files import drop_files
 from adbisect.reducer.passes.fresh_leaves import cut_prefixes, make_leaves
 from adbisect.reducer.passes.inline import inline
 from adbisect.reducer.passes.loops import shorten_loops
-from adbisect.reducer.passes.numbers import shrink_numbers
+from adbisect.reducer.passes.numbers import round_numbers, shrink_numbers
 from adbisect.reducer.passes.operands import replace_by_operand
 from adbisect.reducer.passes.parameters import drop_parameters
 from adbisect.reducer.passes.roots import move_roots
@@ -25,14 +26,15 @@ from adbisect.reducer.passes.simpler_leaves import reshape_leaves, simplify_leav
 from adbisect.reducer.passes.statements import delete_statements
 from adbisect.reducer.passes.unexecuted import delete_unexecuted
 from adbisect.reducer.passes.unused import drop_unused
-from adbisect.reducer.passes.variables import inline_constants, inline_functions
+from adbisect.reducer.passes.variables import inline_constants, inline_functions, inline_variables
 from adbisect.reducer.search import Pass
 
 # These make later runs cheap, and often free a program of what kept it from being lowered.
 SOURCE_FIRST: list[Pass] = [move_to_cpu, delete_unexecuted, drop_unused, shorten_loops, drop_files, delete_statements]
 SOURCE: list[Pass] = [
     drop_unused, delete_statements, drop_files, unwrap_blocks, shorten_loops, replace_by_operand, drop_unused,
-    inline_functions, drop_parameters, inline_constants, drop_arguments, shrink_numbers,
+    inline_functions, drop_parameters, inline_constants, drop_arguments, shrink_numbers, dissolve_classes,
+    inline_variables,
 ]  # fmt: skip
 
 # These keep each surviving value's shape, so the recorded facts stay true.
@@ -44,5 +46,5 @@ TRANSCRIPT: list[Pass] = [
     drop_arguments, shrink_numbers, reshape_leaves, bypass_any, *TRANSCRIPT_FIRST, unwrap_blocks,
     simplify_leaves, share_leaves, simplify_layers,
 ]  # fmt: skip
-TRANSCRIPT_LAST: list[Pass] = [return_failing_call, inline]
+TRANSCRIPT_LAST: list[Pass] = [round_numbers, return_failing_call, inline]
 NEED_FACTS: list[Pass] = [move_roots, make_leaves, bypass_alike, shift_parameters, unwrap_callbacks]

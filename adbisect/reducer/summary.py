@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from adbisect.inspect.stories import address_of, failure_json, finding_json
-from adbisect.model.failure import forward_name
 from adbisect.reducer.job import Job
 from adbisect.reducer.reduce import Reduction
 from adbisect.runner.project import relative
@@ -15,9 +14,11 @@ def caveats(job: Job, reduction: Reduction) -> list[str]:
     """What the reader must know before trusting the result."""
     notes = []
     reproducer, diagnosis = reduction.reproducer, reduction.diagnosis
-    if carried := reduction.baseline.failure.carried:
-        calls = " and ".join(map(forward_name, carried[:3]))
-        notes.append(f"The graph of an earlier backward pass is carried into this one by {calls}; detach it there.")
+    if reduction.baseline.failure.carried and reduction.suspect:
+        notes.append(
+            f"The call at {job.project.label(reduction.suspect)} carries the spent graph of an earlier backward pass "
+            "into this one. Detach what it takes over from that step, or compute that anew."
+        )
     if behind := diagnosis.behind:
         where = f" at {job.project.label(behind.place)}" if behind.place else ""
         notes.append(f"Once this is mended, you will hit {behind.title.partition('. ')[0]}{where}.")

@@ -192,3 +192,18 @@ def chunks(items: Sequence[N]) -> Iterator[Sequence[N]]:
     while level:
         yield from level
         level = [half for run in level if len(run) > 1 for half in (run[len(run) // 2 :], run[: len(run) // 2])]
+
+
+def bindings(
+    function: ast.FunctionDef, args: Sequence[ast.expr], keywords: Sequence[ast.keyword], site: ast.stmt
+) -> list[ast.stmt]:
+    """Assignments that give the parameters which `function` reads their values for one call."""
+    names = [arg.arg for arg in function.args.args]
+    given = dict(zip(reversed(names), reversed(function.args.defaults))) | dict(zip(names, args))
+    given |= {keyword.arg: keyword.value for keyword in keywords if keyword.arg}
+    used = read_counts(function.body)
+    return [
+        changed(ast.Assign([ast.Name(parameter, ast.Store())], value), marks=marks(site), lineno=0)
+        for parameter, value in given.items()
+        if used[parameter] and getattr(value, "id", None) != parameter
+    ]

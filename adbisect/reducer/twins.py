@@ -38,10 +38,11 @@ _BY_MESSAGE = [
     (r"only for scalar outputs", Remedy("sum_first", "with the loss summed to a scalar")),
     (r"finished reduction", Remedy("find_unused", "with find_unused_parameters=True")),
     (r"(?i)scaled_?dot_?product|flash_?attention", Remedy("math_attention", "with the math attention kernel")),
+    (r"(?i)sparse", Remedy("dense_gradients", "with dense gradients for the embeddings")),
     (r"(?i)mkldnn|cudnn", Remedy("native_kernels", "with the mkldnn and cuDNN kernels switched off")),
 ]  # fmt: skip
 _LAYER_FAMILIES = {"BatchNorm": r"(?i)batch_?norm", "InstanceNorm": r"instancenorm", "Dropout": r"(?i)dropout"}
-_DTYPES = r"dtype|scalar type|\b(Half|Double|BFloat16|Float)\b|should be the same"
+_DTYPES = r"dtype|scalar type|\b(FP16|Half|Double|BFloat16|Float)\b|should be the same"
 
 
 def remedies_for(failure: Failure, cause: Finding | None, lead: Finding | None, source: str) -> list[Remedy]:
@@ -50,6 +51,8 @@ def remedies_for(failure: Failure, cause: Finding | None, lead: Finding | None, 
 
 def _remedies(failure: Failure, cause: Finding | None, lead: Finding | None, source: str) -> Iterator[Remedy]:
     evidence = " ".join([failure.message, failure.pullback or "", *failure.libraries])
+    if failure.is_disagreement and not cause:  # the message says nothing of what differs
+        evidence += " " + source
     if cause:
         yield from _for_cause(cause)
     if lead and failure.pullback:

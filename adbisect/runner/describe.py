@@ -1,6 +1,7 @@
 """Turns an exception into a Failure, while its frames are still alive."""
 
 import ast
+import contextlib
 import hashlib
 import linecache
 import math
@@ -12,7 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from adbisect.model.assertions import assertion_at, condition_of, references, statements_at
-from adbisect.model.failure import Failure
+from adbisect.model.failure import UNSEEN, Failure
 from adbisect.model.places import PACKAGE, Place, UserCode, library_name
 
 LONGEST_MESSAGE = 20_000
@@ -46,7 +47,7 @@ def describe(error: BaseException, user: UserCode) -> Failure:
         libraries=tuple(dict.fromkeys(library_name(_filename(entry)) for entry in entries if entry not in own)),
         condition=assertion
         and ast.unparse(assertion[0] if isinstance(assertion[0], ast.Assert) else condition or assertion[0]),
-        inspected=_digest(condition, assertion[1]) if assertion and condition else None,
+        inspected=_digest(condition, assertion[1], error, user) if assertion and condition else None,
         traceback=_formatted(entries, user, f"{type(error).__name__}: {message}".removesuffix(": ")),
     )
 
@@ -70,6 +71,13 @@ def failed_assertion(error: BaseException, user: UserCode) -> tuple[ast.stmt, Fr
         deliberate = bool(chain) and isinstance(chain[-1], ast.Raise)
     assertion = assertion_at(tree, line) if deliberate else None
     return (assertion, entries[-1].tb_frame) if assertion else None
+
+
+def failed_statement(error: BaseException, user: UserCode) -> tuple[ast.stmt, FrameType] | None:
+    """The user's innermost statement on the traceback, and its frame."""
+    own = [entry for entry in entries_of(error) if user.name(_filename(entry))]
+    chain = statements_at(_parsed(_filename(own[-1])), own[-1].tb_lineno) if own else []
+    return (chain[-1], own[-1].tb_frame) if chain else None
 
 
 def look_up(reference: ast.expr, frame: FrameType) -> Any:
@@ -104,8 +112,8 @@ def _formatted(entries: list[TracebackType], user: UserCode, last_line: str) -> 
     return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames), last_line])
 
 
-def _operator(entry: TracebackType) -> str | None:
-    """The call or arithmetic that raised, read from the columns that Python 3.11 and later record."""
+def failing_expression(entry: TracebackType) -> ast.expr | None:
+    """The part of its line that raised, read from the columns that Python 3.11 and later record."""
     code = entry.tb_frame.f_code
     if sys.version_info < (3, 11):
         return None
@@ -115,27 +123,51 @@ def _operator(entry: TracebackType) -> str | None:
     lines = [line.encode() for line in linecache.getlines(code.co_filename)[first - 1 : last]]
     try:
         lines[-1] = lines[-1][:end]
-        node = ast.parse(f"({b''.join(lines)[start:].decode()})", mode="eval").body
+        return ast.parse(f"({b''.join(lines)[start:].decode()})", mode="eval").body
     except (SyntaxError, ValueError, IndexError):
         return None
-    if isinstance(node, ast.BinOp):
-        return type(node.op).__name__.lower().replace("mult", "mul")
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return node.func.attr
+
+
+def _operator(entry: TracebackType) -> str | None:
+    match failing_expression(entry):
+        case ast.BinOp(op=operator):
+            return type(operator).__name__.lower().replace("mult", "mul")
+        case ast.Call(func=ast.Attribute(attr=name)):
+            return name
     return None
 
 
-def _digest(condition: ast.expr, frame: FrameType) -> str:
+def helper_arguments(error: BaseException, frame: FrameType) -> list[Any]:
+    """What the assertion helper that `frame` called was given, as in assert_close(f(x), g(x))."""
+    frames = [entry.tb_frame for entry in entries_of(error)]
+    return [
+        helper.f_locals.get(name)
+        for helper in frames[frames.index(frame) + 1 :][:1]
+        for name in helper.f_code.co_varnames[: helper.f_code.co_argcount]
+        if name != "self"
+    ]
+
+
+def _digest(condition: ast.expr, frame: FrameType, error: BaseException, user: UserCode) -> str:
     """Changes when the values that the condition reads do. All non-finite values count as one."""
-    summaries = []
+    given, values = helper_arguments(error, frame), []
     for reference in references(condition):
-        try:
-            summaries.append(_summary(look_up(reference, frame)))
-        except Exception:
-            continue  # a comprehension's variable, or a value that cannot be read here
+        with contextlib.suppress(Exception):  # a comprehension's variable
+            values.append(look_up(reference, frame))
+    summaries = []
+    for value in given or values:
+        with contextlib.suppress(Exception):  # a tensor that cannot be read here
+            summaries.append(_summary(value))
     if "non-finite" in summaries:
         return "non-finite"
+    if not given and any(_is_users_code(value, user) for value in values):
+        return UNSEEN
     return hashlib.sha256(repr([summary for summary in summaries if summary]).encode()).hexdigest()[:16]
+
+
+def _is_users_code(value: Any, user: UserCode) -> bool:
+    code = getattr(getattr(value, "forward", value), "__code__", None)
+    return bool(code and user.name(code.co_filename))
 
 
 def _summary(value: Any) -> str:

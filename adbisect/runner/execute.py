@@ -104,7 +104,7 @@ def _start(stage: Stage, session: Session, report: Callable[[BaseException, str]
         from adbisect.runner.testing import run_test
 
         sys.path.insert(0, os.getcwd())
-        run_test(os.path.join(stage.root, launch.entry), launch.args, lambda error: report(error, "raised"))
+        run_test(os.path.join(stage.root, launch.entry), launch.args, session, lambda error: report(error, "raised"))
     else:
         # A real __main__ with a real file, which pickle, inspect and spawned processes all need.
         path = os.path.join(stage.root, launch.entry)

@@ -21,7 +21,7 @@ LARGEST_SOURCE = 2 << 20
 LARGEST_NOTEBOOK = 256 << 20
 DEEPEST_NESTING = 150
 MOST_SCANNED_FILES = 300
-_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 _OTHER_LANGUAGES = {".jl": "Julia", ".r": "R", ".sh": "shell", ".cpp": "C++", ".cu": "CUDA", ".js": "JavaScript"}
 
 
@@ -111,7 +111,7 @@ def open_folder(files: Sequence[str]) -> Project:
 def _open_module(name: str, args: tuple[str, ...], cwd: Path) -> Project:
     if not all(part.isidentifier() for part in name.split(".")):
         raise BadInput(f"-m takes a module's name, such as package.train, and {name} is none")
-    if name in _LAUNCHERS:
+    if name in LAUNCHERS:
         files = [arg for arg in args if arg.endswith(".py") and (cwd / arg).is_file()][:1]
     else:
         files = [file for file in _module_files(cwd, [Path()], f"{name}.__main__") if not file.endswith("__init__.py")]

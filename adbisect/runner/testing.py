@@ -1,16 +1,21 @@
 """Runs one pytest test as the program."""
 
 import sys
+import unittest
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from adbisect.runner.session import Session
 
-def run_test(node_id: str, args: Sequence[str], report: Callable[[BaseException], None]) -> NoReturn:
+
+def run_test(node_id: str, args: Sequence[str], session: Session, report: Callable[[BaseException], None]) -> NoReturn:
     import pytest
 
     class FirstFailure:
         @staticmethod
-        def pytest_exception_interact(call: Any) -> None:
+        def pytest_exception_interact(node: Any, call: Any) -> None:
+            if isinstance(node, pytest.Function):
+                session.emit("test", _described(node))
             error = call.excinfo.value
             while type(error).__name__ == "CollectError" and error.__cause__:
                 error = error.__cause__
@@ -19,3 +24,14 @@ def run_test(node_id: str, args: Sequence[str], report: Callable[[BaseException]
     # The project's own options may start other processes, debuggers or adbisect itself.
     options = ["-x", "-q", "-s", "--assert=plain", "--tb=line", "-p", "no:cacheprovider", "-o", "addopts="]
     sys.exit(int(pytest.main([node_id, *options, *args], plugins=[FirstFailure()])))
+
+
+def _described(test: Any) -> dict[str, Any]:
+    """Enough to call the test without pytest."""
+    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    return {
+        "function": test.originalname,
+        "class": test.cls and test.cls.__name__,
+        "is_unittest": isinstance(test.instance, unittest.TestCase),
+        "parameters": {name: getattr(value, "__name__", None) or repr(value) for name, value in parameters.items()},
+    }

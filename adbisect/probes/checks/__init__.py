@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from adbisect.model.finding import Finding
+from adbisect.probes.blame import Blame
 from adbisect.probes.checks.base import Check, Collector
 from adbisect.probes.checks.detached import Detached
 from adbisect.probes.checks.gradient import Gradient
@@ -56,4 +57,4 @@ def watch(session: Session, tracer: Tracer, kinds: list[str], target: str | None
     session.on_end.append(finish)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=forks, after_in_child=forked)
-    tracer.start([*checks, *others])
+    tracer.start([*checks, Blame(tracer, lambda place: session.emit("blame", place)), *others])

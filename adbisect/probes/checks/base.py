@@ -1,5 +1,7 @@
 """What all checks share."""
 
+import ast
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -13,7 +15,7 @@ from adbisect.model.places import Place, UserCode
 from adbisect.probes.facts import dtype_name
 from adbisect.probes.operators import Site
 from adbisect.probes.tracer import Observer, Tracer
-from adbisect.runner.describe import failed_assertion, look_up
+from adbisect.runner.describe import failed_assertion, failed_statement, look_up
 
 
 class Collector:
@@ -78,15 +80,14 @@ def inside_gradcheck() -> bool:
 
 
 def inspected_values(error: BaseException, user: UserCode) -> list[tuple[Any, Any]]:
-    """What the failed assertion read. Each value comes with its owner, as `p.grad` comes with `p`."""
-    found = failed_assertion(error, user)
-    condition = found and condition_of(found[0])
+    """What the failed assertion or statement read. A gradient comes with its owner, as `p.grad` with `p`."""
+    found = failed_assertion(error, user) or failed_statement(error, user)
+    condition = found and (condition_of(found[0]) or found[0])
     values = []
-    for reference in references(condition) if condition else ():
-        assert found
-        try:
-            owner = getattr(reference, "value", None)
-            values.append((look_up(reference, found[1]), owner and look_up(owner, found[1])))
-        except Exception:
-            continue  # a comprehension's own variable
+    for reference in (part for whole in references(condition) for part in ast.walk(whole)) if condition else ():
+        if found and isinstance(reference, ast.expr):
+            with contextlib.suppress(Exception):  # a comprehension's own variable, or what could not be read
+                owner = getattr(reference, "value", None)
+                is_gradient = getattr(reference, "attr", None) == "grad"
+                values.append((look_up(reference, found[1]), is_gradient and owner and look_up(owner, found[1])))
     return values

@@ -211,11 +211,9 @@ class Detached(Check):
     def program_fails(self, error: BaseException, failure: Failure) -> None:
         self.names = _parameter_names(self.tracer.user, traceback.walk_tb(error.__traceback__)) | self.names
         here = Clue("the error is raised here", failure.place)
-        wanted = [
-            owner
-            for value, owner in inspected_values(error, self.tracer.user)
-            if value is None and isinstance(owner, Tensor)
-        ]
+        about_none = failure.condition is not None or "NoneType" in failure.message
+        inspected = inspected_values(error, self.tracer.user) if about_none else []
+        wanted = missing = [owner for value, owner in inspected if value is None and isinstance(owner, Tensor)]
         if self.failed_pass and self.failed_pass[0] is error:
             _, roots, inputs = self.failed_pass
             if "does not require grad and does not have a grad_fn" in failure.message:
@@ -231,8 +229,8 @@ class Detached(Check):
                     each for each in inputs if each.grad_fn not in used and private.identity_of(each) not in leaves
                 ]
                 on_the_way = self._cuts_in(roots)
-                for cut in self.cuts.values():  # what reached an earlier loss explains nothing about this one
-                    cut.reached_loss = cut in on_the_way
+                for each in self.cuts.values():  # what reached an earlier loss explains nothing about this one
+                    each.reached_loss = each in on_the_way
                 touched = [each for each in wanted if not each.is_leaf or private.identity_of(each) in self.used]
                 if wanted and not any(map(self._blame, touched)):
                     message = f"{self._listed(wanted)} took no part in computing what is differentiated here"
@@ -243,6 +241,22 @@ class Detached(Check):
             if cut := self._blame(tensor):
                 self._report(cut, f"no gradient reaches {self._listed([tensor])}", here, explains=True)
                 return
+        if missing and (failure.condition is None or "None" in failure.condition):
+            self._explain_missing_gradient(missing[0], here)
+
+    def _explain_missing_gradient(self, tensor: Tensor, here: Clue) -> None:
+        name, site = self._listed([tensor]), Site(here.place, None, "")
+        if not tensor.is_leaf:
+            site = self.tracer.forward_of(tensor.grad_fn)[1]
+            message = f"{name} is the result of {site.operator}, not a leaf, so its .grad stays None"
+            fix = "compute the value first, and call requires_grad_() on the result"
+        elif not tensor.requires_grad:
+            message, fix = f"{name} does not require grad, so its .grad stays None", "unfreeze it, or skip it here"
+        else:
+            message = f"no backward pass has reached {name} since its .grad was cleared"
+            fix = "read .grad between backward and zero_grad, and skip tensors that took no part"
+        signature = f"{tensor.requires_grad} {tensor.is_leaf} {self.tracer.step > 1}"
+        self.found(site, "forward", message, fix, clues=[here], signature=signature, explains_failure=True)
 
     def _listed(self, tensors: list[Tensor]) -> str:
         names = [self.names.get(private.identity_of(tensor)) or f"a {describe(tensor)} tensor" for tensor in tensors]

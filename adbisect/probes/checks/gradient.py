@@ -22,7 +22,6 @@ from torch import Tensor
 from adbisect.model.failure import node_name
 from adbisect.model.finding import Clue
 from adbisect.model.places import Place, library_name
-from adbisect.probes import private
 from adbisect.probes.checks.base import Check, Collector
 from adbisect.probes.checks.differences import Untestable, compare
 from adbisect.probes.memory import is_dense

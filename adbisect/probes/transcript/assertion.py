@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import contextlib
 import copy
 from types import FrameType, ModuleType
 from typing import Any
@@ -13,7 +14,7 @@ from adbisect.model.failure import Failure, headline
 from adbisect.model.transcript import Statement
 from adbisect.probes.transcript.scribe import Scribe
 from adbisect.probes.transcript.spelling import Unwritable
-from adbisect.runner.describe import failed_assertion, look_up
+from adbisect.runner.describe import entries_of, failed_assertion, failing_expression, helper_arguments, look_up
 
 _MODULES = {"torch": "torch", "numpy": "np", "math": "math"}
 _UNITTEST = {
@@ -26,10 +27,14 @@ _UNITTEST = {
 def record(scribe: Scribe, error: BaseException, failure: Failure) -> None:
     found = failed_assertion(error, scribe.session.user)
     condition = found and condition_of(found[0])
-    if not found or condition is None or scribe.scope is not scribe.top:
+    if scribe.scope is not scribe.top:
         return
+    if not found or condition is None:
+        return _record_plain_error(scribe, error, failure)
     assertion, frame = found
     helper = condition.func if isinstance(assertion, ast.Expr) and isinstance(condition, ast.Call) else None
+    if helper and isinstance(condition, ast.Call):
+        condition = _with_results_of_calls(scribe, condition, helper_arguments(error, frame))
     if isinstance(condition, ast.Call) and getattr(helper, "attr", None) in _UNITTEST:
         text = _UNITTEST[getattr(helper, "attr", "")].format(*map(ast.unparse, condition.args))
         condition, helper = ast.parse(text, mode="eval").body, None
@@ -51,6 +56,25 @@ def record(scribe: Scribe, error: BaseException, failure: Failure) -> None:
     else:
         code = f"assert {text}"
     scribe.top.statements.append(Statement(code, None, "assertion", failure.place, raised=True))
+
+
+def _record_plain_error(scribe: Scribe, error: BaseException, failure: Failure) -> None:
+    """Python itself stumbled over something from torch, as in `0.1 * weight.grad` where that is None."""
+    entry = entries_of(error)[-1]
+    if "'NoneType'" in failure.message and not scribe.saw(error) and (expression := failing_expression(entry)):
+        with contextlib.suppress(Unwritable):
+            code = _translate(scribe, expression, entry.tb_frame)
+            scribe.top.statements.append(Statement(code, None, "assertion", failure.place, raised=True))
+
+
+def _with_results_of_calls(scribe: Scribe, call: ast.Call, given: list[Any]) -> ast.Call:
+    call = copy.copy(call)
+    names = [scribe.name_of(value) if isinstance(value, Tensor) else None for value in given] + [None] * len(call.args)
+    call.args = [
+        ast.Name(name, ast.Load()) if name and any(isinstance(part, ast.Call) for part in ast.walk(arg)) else arg
+        for arg, name in zip(call.args, names)
+    ]
+    return call
 
 
 def _last_truth(scribe: Scribe, assertion: ast.stmt, negated: bool) -> str:

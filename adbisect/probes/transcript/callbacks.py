@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from adbisect.model.places import Place
 from adbisect.model.transcript import Statement
 from adbisect.probes import private
+from adbisect.probes.bytecode import return_line
 from adbisect.probes.patches import Patches
 from adbisect.probes.transcript import spelling
 from adbisect.probes.transcript.ambient import current_modes
-from adbisect.probes.transcript.hints import return_line
 from adbisect.probes.transcript.scopes import Scope
 from adbisect.probes.transcript.scribe import Scribe
 from adbisect.probes.transcript.spelling import Unwritable

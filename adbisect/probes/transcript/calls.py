@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from adbisect.probes import engine, private
+from adbisect.probes.bytecode import assigned_names
 from adbisect.probes.patches import Patches
 from adbisect.probes.transcript import callbacks, objects, spelling
-from adbisect.probes.transcript.hints import assigned_names
 from adbisect.probes.transcript.scribe import Scribe
 from adbisect.probes.transcript.spelling import Unwritable
 
@@ -67,6 +67,7 @@ def install(scribe: Scribe, patches: Patches) -> None:
     patches.wrap(torch.nn.Parameter, "__new__", partial(_parameter, scribe))
     # Workers fill a batch where no mode sees it, so a batch counts as an input.
     patches.wrap(*private.FETCH_BATCH, partial(_unrecorded, scribe))
+    patches.wrap(torch.testing, "assert_close", partial(_unrecorded, scribe))  # written only if it fails
     for owner, name in ((torch.utils.data.DataLoader, "__iter__"), (torch, "load"), (torch, "save")):
         patches.wrap(owner, name, partial(_unrecorded, scribe))
 
@@ -88,6 +89,8 @@ def _record(scribe: Scribe, func: Any, name: str, args: Any, kwargs: dict[str, A
     result = scribe.record(code, run, hint, "effect" if effect else "value")
     if name == "__bool__":
         scribe.last_truth = (scribe.spell(args[0]), result, scribe.statement(""))
+    elif name in ("allclose", "equal"):
+        scribe.last_truth = (code, result, scribe.statement(""))
     if before and result is args[0] and not effect:  # a conversion that had nothing to do
         scribe.scope.known[id(result)] = before
     return result

@@ -153,7 +153,11 @@ def _call_layer(scribe: Scribe, call: Any, layer: nn.Module, *args: Any, **kwarg
 
 def _is_torch_alone(layer: nn.Module) -> bool:
     """Whether a call of the layer runs none of the user's code."""
-    parts = [part for module in layer.modules() for part in (module, module.forward, *private.forward_hooks(module))]
+    parts = [
+        part
+        for module in layer.modules()
+        for part in (module, module.forward, *private.separable_forward_hooks(module))
+    ]
     return all((getattr(part, "__module__", None) or "").startswith("torch.") for part in parts)
 
 

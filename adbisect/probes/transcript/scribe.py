@@ -18,10 +18,10 @@ from torch.overrides import TorchFunctionMode
 
 from adbisect.model.transcript import Statement, TensorFacts, Transcript
 from adbisect.probes import facts, private
+from adbisect.probes.bytecode import assigned_names
 from adbisect.probes.transcript import spelling
 from adbisect.probes.transcript.ambient import Ambient, current_modes
 from adbisect.probes.transcript.compaction import MOST_STATEMENTS, compact
-from adbisect.probes.transcript.hints import assigned_names
 from adbisect.probes.transcript.scopes import Known, Scope
 from adbisect.probes.transcript.spelling import Unwritable
 from adbisect.runner.session import Session
@@ -220,6 +220,9 @@ class Scribe:
         scope.statements.append(statement if scope is self.scope else replace(statement, blocks=()))
         self.bind(tensor, statement.target, scope=scope)
         return statement.target
+
+    def saw(self, error: BaseException) -> bool:
+        return any(error is raised for raised, _ in self._raised)
 
     def report(self) -> None:
         with self.paused():

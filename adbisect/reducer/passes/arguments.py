@@ -18,12 +18,22 @@ def drop_arguments(program: Program, knowledge: Knowledge) -> Iterator[Proposal]
     for statement in reversed(program.editable()):
         if leaf_of(getattr(statement, "value", None)):
             continue
+        yield from _drop_pairs(program, statement)
         # An early error hides whether the rest of a call is valid, unless a remedy lets the call finish.
         careful = not knowledge.has_remedy and not knowledge.suspects.isdisjoint(syntax.marks(statement).origins)
         for node in syntax.own_nodes(statement):
             for chunk in _droppable(node, careful, program.flat):
                 key = tuple(map(syntax.identity, chunk))
                 yield Proposal(key, partial(_without, program, node, chunk))
+
+
+def _drop_pairs(program: Program, statement: ast.stmt) -> Iterator[Proposal]:
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=targets) as left], value=ast.Tuple(elts=values) as right):
+            if len(targets) == len(values) == 1:
+                yield Proposal(syntax.identity(left), partial(program.edited, {left: targets[0], right: values[0]}))
+            for pair in zip(targets, values) if len(targets) > 1 else ():
+                yield Proposal(syntax.identity(pair[0]), partial(program.edited, dict.fromkeys(pair)))
 
 
 def _droppable(node: ast.AST, careful: bool, flat: bool) -> Iterator[Sequence[ast.AST]]:

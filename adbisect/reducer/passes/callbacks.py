@@ -118,6 +118,9 @@ def drop_callback_parameters(program: Program, knowledge: Knowledge) -> Iterator
         idle = [parameter.arg for parameter in use.parameters if not read[parameter.arg]]
         if len(idle) > 1:
             yield Proposal(tuple(idle), partial(_without, flow, use, idle))
+        for gradient in use.paired[0] if use.paired and use.function.name == "forward" else ():
+            if isinstance(gradient, ast.Name) and sum(isinstance(each, ast.Name) for each in use.paired[0]) > 1:
+                yield Proposal(gradient.id, partial(flow.edited, {gradient: ast.Constant(None)}))
         for parameter, argument in reversed(list(zip(use.parameters, use.arguments))):
             if parameter.arg in idle:
                 yield Proposal(parameter.arg, partial(_without, flow, use, [parameter.arg]))

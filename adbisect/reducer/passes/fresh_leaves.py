@@ -14,7 +14,6 @@ from adbisect.reducer.leaves import Leaf, leaf_of
 from adbisect.reducer.program import Program
 from adbisect.reducer.search import Knowledge
 
-
 FEWEST_IN_PREFIX = 8
 
 

@@ -76,7 +76,9 @@ def _merged(
     # A leaf or a part of a tuple is no longer the user's line once it stands inside another.
     origins = () if ours.role in ("input", "part") else ours.origins
     origins = tuple(dict.fromkeys([*origins, *theirs.origins]))
-    merged = syntax.marked(syntax.substitute(user, {name: value}), origins=origins, pinned=theirs.pinned or ours.pinned)
+    role = "value" if theirs.role == "part" and ours.role == "value" else theirs.role
+    merged = syntax.substitute(user, {name: value})
+    merged = syntax.marked(merged, origins=origins, pinned=theirs.pinned or ours.pinned, role=role)
     line = re.sub(r"__\d+|torch\.nn\.(?=[A-Z])", "", ast.unparse(merged).partition("\n")[0])
     twice = line.count("requires_grad") > 1
     if len(line) > LONGEST_LINE or twice or (len(origins) > MOST_ORIGINS and len(origins) > len(theirs.origins)):

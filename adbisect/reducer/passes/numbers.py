@@ -1,8 +1,10 @@
 """Shrinks equal numbers together, since they are usually one size. None reaches zero."""
 
 import ast
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import combinations
 
 from adbisect.reducer import syntax
 from adbisect.reducer.gate import Proposal
@@ -36,6 +38,14 @@ def shrink_numbers(program: Program, knowledge: Knowledge) -> Iterator[Proposal]
             yield Proposal(syntax.identity(site), partial(program.edited, {site: ast.Constant(1)}), resizes=True)
 
 
+def round_numbers(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    for statement in program.editable():
+        for node in () if leaf_of(getattr(statement, "value", None)) else syntax.own_nodes(statement):
+            if isinstance(node, ast.Constant) and isinstance(node.value, float) and len(repr(node.value)) > 6:
+                rounded = ast.Constant(float(f"{node.value:.1g}"))
+                yield Proposal(syntax.identity(node), partial(program.edited, {node: rounded}))
+
+
 def _sites(node: ast.AST, flat: bool) -> Iterator[ast.expr]:
     """The leaves and the integers in a statement that may be sizes."""
     if isinstance(node, ast.expr) and (leaf_of(node) or (isinstance(node, ast.Constant) and type(node.value) is int)):
@@ -61,12 +71,25 @@ def _sizes(site: ast.expr) -> tuple[int, ...]:
 
 def _shrunk(program: Program, sites: list[ast.expr], plan: Mapping[int, int], from_end: bool) -> Program:
     edits: dict[ast.AST, ast.AST] = {}
+    plan = {**plan, **_products(sites, plan)}
     for site in sites:
         sizes = tuple(plan.get(size, size) for size in _sizes(site))
         if sizes != _sizes(site):
             leaf = leaf_of(site)
             edits[site] = leaf.resized(sizes, from_end).node() if leaf else ast.Constant(sizes[0])
     return program.edited(edits)
+
+
+def _products(sites: list[ast.expr], plan: Mapping[int, int]) -> dict[int, int]:
+    """In x.view(n, 168), the 168 follows the axes that it joins."""
+    shapes = {leaf.shape for leaf in map(leaf_of, sites) if leaf}
+    runs = [shape[start:end] for shape in sorted(shapes) for start, end in combinations(range(len(shape) + 1), 2)]
+    axes = {size for shape in shapes for size in shape}
+    return {
+        math.prod(run): math.prod(plan.get(size, size) for size in run)
+        for run in runs
+        if math.prod(run) not in axes and plan.keys() & run
+    }
 
 
 def _axis_shrunk(program: Program, sites: list[ast.expr], shape: tuple[int, ...], axis: int) -> Program:

@@ -18,9 +18,9 @@ def replace_by_operand(program: Program, knowledge: Knowledge) -> Iterator[Propo
         for node in syntax.own_nodes(statement):
             if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
                 continue
-            for operand in _operands(node):
+            for index, operand in enumerate(_operands(node)):
                 if not isinstance(operand, ast.Starred) and not _is_namespace(operand, modules):
-                    key = (syntax.identity(node), syntax.identity(operand))
+                    key = (syntax.identity(node), index, len(syntax.names_read(operand)))
                     yield Proposal(key, partial(program.edited, {node: operand}))
 
 
@@ -32,10 +32,12 @@ def _operands(node: ast.AST) -> list[ast.expr]:
             return values
         case ast.IfExp(body=body, orelse=orelse):
             return [body, orelse]
+        case ast.Subscript(value=ast.List(elts=elements) | ast.Tuple(elts=elements)):
+            return elements
         case ast.UnaryOp(operand=operand) | ast.Subscript(value=operand) | ast.Compare(left=operand):
             return [operand]
         case ast.ListComp(elt=element) | ast.GeneratorExp(elt=element):
-            return [element]
+            return [element, ast.List([element], ast.Load())]
         case ast.Call(func=function, args=args):
             receiver = [function.value] if isinstance(function, ast.Attribute) else []
             elements = [item for arg in args if isinstance(arg, ast.List | ast.Tuple) for item in arg.elts]

@@ -1,13 +1,14 @@
 """Writes a constant where its name stood, and a called function's body where the call stood."""
 
 import ast
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import TypeGuard
 
 from adbisect.reducer import syntax
 from adbisect.reducer.gate import Proposal
+from adbisect.reducer.passes.inline import LONGEST_LINE
 from adbisect.reducer.program import Program
 from adbisect.reducer.search import Knowledge
 
@@ -27,7 +28,7 @@ def inline_constants(program: Program, knowledge: Knowledge) -> Iterator[Proposa
         reads = [
             node for node in nodes
             if getattr(node, "id", getattr(node, "attr", None)) == name
-            and isinstance(getattr(node, "ctx", None), ast.Load) and id(node) not in in_formula
+            and _is_read(node) and id(node) not in in_formula
         ]  # fmt: skip
         if len(known) == 1 and reads and min(known) != "Ellipsis":
             edits: dict[ast.AST, syntax.Replacement] = {node: syntax.expression(min(known)) for node in reads}
@@ -44,6 +45,26 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
         yield node.arg, node.value
     elif isinstance(node, ast.arguments):
         yield from ((arg.arg, value) for arg, value in zip(reversed(node.args), reversed(node.defaults)))
+
+
+def inline_variables(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
+    """A value that only the next statement reads."""
+    for tree in program.trees.values():
+        for block in (block for node in (tree, *syntax.statements(tree)) for block in syntax.blocks_of(node)):
+            for node, user in pairwise(block):
+                name, ours, theirs = syntax.target_of(node), syntax.marks(node), syntax.marks(user)
+                reads = [
+                    part for part in syntax.own_nodes(user) if getattr(part, "id", None) == name and _is_read(part)
+                ]
+                if name and isinstance(node, ast.Assign) and len(reads) == 1 and not (ours.pinned or theirs.pinned):
+                    origins = tuple(dict.fromkeys([*ours.origins, *theirs.origins]))
+                    merged = syntax.marked(syntax.rewrite(user, {reads[0]: node.value}), origins=origins)
+                    if len(ast.unparse(merged).partition("\n")[0]) <= LONGEST_LINE and len(origins) <= 3:
+                        yield Proposal(syntax.identity(node), partial(program.edited, {node: None, user: merged}))
+
+
+def _is_read(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Load)
 
 
 def inline_functions(program: Program, knowledge: Knowledge) -> Iterator[Proposal]:
@@ -67,17 +88,9 @@ def _is_simple_function(node: ast.stmt) -> TypeGuard[ast.FunctionDef]:
 
 
 def _inlined(program: Program, site: ast.stmt, call: ast.Call, function: ast.FunctionDef) -> Program | None:
-    names = [arg.arg for arg in function.args.args]
-    given = dict(zip(reversed(names), reversed(function.args.defaults))) | dict(zip(names, call.args))
-    given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
     if site in syntax.statements(function) or any(isinstance(value, ast.Starred) for value in call.args):
         return None
-    used = Counter(read for node in function.body for read in syntax.names_read(node))
-    body: list[ast.stmt] = [
-        syntax.changed(ast.Assign([ast.Name(name, ast.Store())], value), marks=syntax.marks(site), lineno=0)
-        for name, value in given.items()
-        if used[name] and getattr(value, "id", None) != name
-    ]
+    body = syntax.bindings(function, call.args, call.keywords, site)
     *steps, last = function.body
     if not isinstance(last, ast.Return) or last.value is None:
         rest = (

@@ -1,4 +1,4 @@
-"""Reads from the caller's bytecode which variable a call's result is about to be assigned to."""
+"""Reads from bytecode which variable a call's result is about to be assigned to, and where a function returns."""
 
 import dis
 import os

@@ -1,0 +1,117 @@
+"""Frees a program from what launches it: a test runner, or several ranks. Each result is only a candidate."""
+
+import ast
+import re
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from adbisect.model.assertions import statements_at
+from adbisect.model.failure import Failure
+from adbisect.reducer import syntax
+from adbisect.reducer.program import Program
+from adbisect.runner.project import LAUNCHERS
+
+_ONE_RANK = 'import os; os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")'
+_BUILT_IN_FIXTURES = {"tmp_path": "import pathlib, tempfile; tmp_path = pathlib.Path(tempfile.mkdtemp())"}
+
+
+def unlaunched(program: Program, failure: Failure, test: dict[str, Any] | None) -> Program | None:
+    """`test` is what pytest said of the failing test."""
+    launch = program.launch
+    if launch.kind == "pytest":
+        return _without_pytest(program, test) if test else None
+    if launch.entry in LAUNCHERS:
+        script = next((arg for arg in launch.args if arg in program.trees), None)
+        if script is None:
+            return None
+        args = launch.args[launch.args.index(script) + 1 :]
+        program = replace(program, launch=replace(launch, entry=script, kind="script", args=args))
+        program = _with_body(program, [*ast.parse(_ONE_RANK).body, *program.tree.body])
+    calls = [node for tree in program.trees.values() for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    edits = {call: new for call in calls if (new := _with_one_rank(call) or _without_unittest(call, program, failure))}
+    return program.edited(edits) if edits else None
+
+
+def _with_body(program: Program, body: list[ast.stmt]) -> Program:
+    return replace(program, trees=program.trees | {program.launch.entry: ast.Module(body, [])})
+
+
+def _with_one_rank(call: ast.Call) -> ast.expr | None:
+    keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+    if syntax.callee(call) == "init_process_group":
+        # A store in memory needs no port, so many candidates can run at once.
+        owner = ast.unparse(call.func).removesuffix("init_process_group")
+        backend = ast.unparse(next(iter(call.args), keywords.get("backend", ast.Constant("gloo"))))
+        return syntax.expression(
+            f"{owner}init_process_group({backend}, store={owner}HashStore(), rank=0, world_size=1)"
+        )
+    if syntax.callee(call) in ("spawn", "start_processes") and call.args and "nprocs" in keywords:
+        given = keywords.get("args") or next(iter(call.args[1:]), ast.Tuple([], ast.Load()))
+        count = ast.unparse(keywords["nprocs"])
+        rest = getattr(given, "elts", [ast.Starred(given, ast.Load())])
+        rest = [ast.Constant(1) if ast.unparse(each) == count else each for each in rest]
+        return ast.Call(call.args[0], [ast.Constant(0), *rest], [])
+    return None
+
+
+def _without_unittest(call: ast.Call, program: Program, failure: Failure) -> ast.expr | None:
+    if ast.unparse(call.func) != "unittest.main":
+        return None
+    for place in failure.frames:
+        match statements_at(program.trees.get(place.file, ast.Module([], [])), place.line):
+            case [ast.ClassDef(name=case), ast.FunctionDef(name=method), *_] if method.startswith("test"):
+                return syntax.expression(f"{case}({method!r}).debug()")
+    return None
+
+
+def _without_pytest(program: Program, test: dict[str, Any]) -> Program | None:
+    entry = program.launch.entry.partition("::")[0]
+    conftests = sorted((file for file in program.trees if PurePosixPath(file).name == "conftest.py"), key=len)
+    body = [node for file in (*conftests, entry) for node in program.trees.get(file, ast.Module([], [])).body]
+    everything = list(syntax.statements(ast.Module(body, [])))
+    fixtures = {node.name: node for node in body if isinstance(node, ast.FunctionDef) and _decorator(node, "fixture")}
+    functions = [node for node in everything if isinstance(node, ast.FunctionDef) and node.name == test["function"]]
+    if not functions:
+        return None
+    lines: dict[str, str] = {}
+
+    def call(function: ast.FunctionDef, callee: str) -> str:
+        return f"{callee}({', '.join(value_of(arg.arg, function) for arg in function.args.args if arg.arg != 'self')})"
+
+    def value_of(name: str, user: ast.FunctionDef) -> str:
+        if name == "request":
+            lines.setdefault("types", "import types")
+            return f"types.SimpleNamespace(param={test['parameters'].get(user.name)})"
+        if name in fixtures and name not in lines:
+            yields = any(isinstance(node, ast.Yield) for node in ast.walk(fixtures[name]))
+            made = call(fixtures[name], name)
+            lines[name] = f"{name} = next({name}_setup := {made})" if yields else f"{name} = {made}"
+        elif name in _BUILT_IN_FIXTURES:
+            lines[name] = _BUILT_IN_FIXTURES[name]
+        return name if name in lines else str(test["parameters"].get(name, name))
+
+    for name, fixture in fixtures.items():
+        if _decorator(fixture, "autouse=True"):
+            value_of(name, fixture)
+    last = call(functions[-1], f"{test['class']}().{test['function']}" if test["class"] else test["function"])
+    last = f"{test['class']}({test['function']!r}).debug()" if test["is_unittest"] else last
+    try:
+        start = ast.parse("\n".join([*lines.values(), last])).body
+    except SyntaxError:  # a parameter whose repr is no expression
+        return None
+    marks = [each for node in everything for each in getattr(node, "decorator_list", ()) if _is_pytests(each)]
+    script = replace(
+        program,
+        trees={file: tree for file, tree in program.trees.items() if file not in conftests},
+        launch=replace(program.launch, entry=entry, kind="script", args=()),
+    )
+    return _with_body(script, [*body, *start]).edited(dict.fromkeys(marks))
+
+
+def _decorator(function: ast.FunctionDef, word: str) -> bool:
+    return any(word in ast.unparse(each) for each in function.decorator_list)
+
+
+def _is_pytests(decorator: ast.expr) -> bool:
+    return bool(re.match(r"(pytest|mark)\.|fixture\b", ast.unparse(decorator)))
