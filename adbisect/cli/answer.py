@@ -1,6 +1,7 @@
 """What `reduce` shows at the end: the reproducer, the user's lines behind it, and what makes it pass."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from adbisect.inspect.text import harmless, plural, styled
 from adbisect.reducer.job import Job
 from adbisect.reducer.reduce import Reduction
 from adbisect.reducer.summary import caveats
+from adbisect.report.folder import Written
 from adbisect.runner.project import relative
 
 MOST_CODE_LINES = 80
@@ -42,6 +44,14 @@ def show(console: Console, job: Job, reduction: Reduction, written: list[Path]) 
     effort = f"{plural(job.runner.runs, 'run')}, {time.monotonic() - job.started:.0f} s"
     size = f"{reduction.tokens_before} tokens to {reproducer.tokens}"
     console.print(styled("\nWrote ", (relative(written[0]), "bold"), f"{beside}: {size}, {effort}."))
+
+
+def show_report(console: Console, written: Written, folder: Path) -> None:
+    report = written.report
+    show(console, report.job, replace(report.reduction, twins=report.twins), written.paths)
+    if fix := report.fix:
+        console.print(styled(("A tested fix: ", "bold"), f"{fix.title}. It is in {relative(folder / 'fix.diff')}."))
+    console.print(styled("The report is ", (relative(folder / "report.md"), "bold"), ". Read it before you share it."))
 
 
 def _show_origins(console: Console, job: Job, reduction: Reduction) -> None:

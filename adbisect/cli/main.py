@@ -8,12 +8,18 @@ import click
 
 from adbisect import __version__
 from adbisect.cli.check import check
+from adbisect.cli.completion import completion
 from adbisect.cli.ir import ir
 from adbisect.cli.reduce import reduce
+from adbisect.cli.report import report
+from adbisect.cli.verify import verify
 from adbisect.model.errors import AdbisectError
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -46,7 +52,7 @@ def adbisect() -> None:
     """Reduce, inspect and report failing PyTorch gradients."""
 
 
-for command in (reduce, ir, check):
+for command in (reduce, ir, check, report, verify, completion):
     adbisect.add_command(command)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from adbisect.model.codec import JSON_VERSION
 from adbisect.model.errors import BadInput
 from adbisect.model.finding import KINDS
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from adbisect.runner.client import Runner, Settings
     from adbisect.runner.project import Project
 
-JSON_VERSION = 1
 Decorator = Callable[[Any], Any]
 SECONDS = click.FloatRange(0, min_open=True)
 
@@ -105,15 +105,14 @@ def project_from(program: str, args: Sequence[str], given: dict[str, Any]) -> Pr
 
 
 def options_from(given: dict[str, Any]) -> Options:
-    from adbisect.reducer.job import Options
+    from adbisect.reducer.job import Options, default_jobs
 
     try:
         re.compile(given["match"] or "")
     except re.error as error:
         raise BadInput(f"--match is not a regular expression: {error}") from None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Options(
-        given["on"], given["match"], given["jobs"] or min(cores, 8), given["time_limit"], given["timeout"],
+        given["on"], given["match"], given["jobs"] or default_jobs(), given["time_limit"], given["timeout"],
         not given["no_data"], given["target"],
     )  # fmt: skip
 

@@ -30,7 +30,7 @@ def reduce(program: str, args: tuple[str, ...], output: Path | None, output_form
     with options.runner_for(project, given) as runner, terminal.showing_progress() as progress:
         job = Job(project, wishes, runner, progress)
         with terminal.stopping_gently(job):
-            reduction = reducer.reduce(job)
+            reduction = reducer.reduce(job, reducer.begin(job))
             written = reducer.write_reproducer(job, reduction.reproducer, output)
     if output_format == "json":
         options.print_json(reduction_json(job, reduction, written))

@@ -48,11 +48,14 @@ def dot(listing: Listing, groups: list[Group]) -> str:
     return "\n".join([*lines, "}"])
 
 
+def can_draw() -> bool:
+    return shutil.which("dot") is not None
+
+
 def svg(source: str) -> str:
-    program = shutil.which("dot")
-    if program is None:
+    if not can_draw():
         raise BadInput("--format svg needs Graphviz's dot; install Graphviz, or use --format dot")
-    done = subprocess.run([program, "-Tsvg"], input=source.encode(), capture_output=True)
+    done = subprocess.run(["dot", "-Tsvg"], input=source.encode(), capture_output=True)
     if done.returncode:
         raise AdbisectError(f"Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
     return done.stdout.decode()

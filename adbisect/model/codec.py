@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+JSON_VERSION = 1  # of what --format json prints
 
 
 def plain(value: Any) -> Any:

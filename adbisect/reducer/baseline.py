@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from adbisect.inspect.checking import findings_of
@@ -25,7 +25,14 @@ class Baseline:
     run: dict[str, Any]  # options of a Request that make it fail
     finding: Finding | None = None  # where that is the subject
     tries: int = 1
-    survey: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def survey(self) -> dict[str, Any]:
+        return dict(self.outcome.last("survey", {}))
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return dict(self.outcome.last("versions", {}))
 
 
 def first_run(job: Job) -> Baseline:
@@ -69,7 +76,7 @@ def first_run(job: Job) -> Baseline:
         raise DoesNotFail(f"{name} does not hang; it ends with {failure.title}")
     if options.match and not failure.same_as(failure, options.match):
         raise BadInput(f"--match does not match the failure, which is: {failure.title}")
-    baseline = Baseline(failure, outcome, run, survey=outcome.last("survey", {}))
+    baseline = Baseline(failure, outcome, run)
     if "entropy" in (outcome.last("unseeded") or ()):
         _measure_rate(job, baseline)
     return baseline
@@ -87,7 +94,7 @@ def _for_finding(job: Job, outcome: Outcome, run: dict[str, Any]) -> Baseline:
         "finding", found.kind, found.message, found.phase, found.operator, frames=(found.place,) if found.place else (),
         backward_passes=found.step - 1,
     )  # fmt: skip
-    return Baseline(failure, outcome, run, found, survey=outcome.last("survey", {}))
+    return Baseline(failure, outcome, run, found)
 
 
 def _search_seeds(job: Job, passing: Outcome, run: dict[str, Any]) -> Outcome:

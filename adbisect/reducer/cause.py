@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from adbisect.inspect.checking import findings_of
 from adbisect.model.failure import Failure
@@ -67,7 +68,7 @@ def find_cures(job: Job, baseline: Baseline, diagnosis: Diagnosis, source: str) 
     if failure.kind in ("finding", "hang", "exit"):
         return
     diagnosis.tried = remedies_for(failure, diagnosis.cause, diagnosis.lead, source)
-    requests = [remedied_request(job, baseline, remedy) for remedy in diagnosis.tried]
+    requests = [past_request(job, baseline, {"remedies": remedy.probe}) for remedy in diagnosis.tried]
     for remedy, outcome in zip(diagnosis.tried, job.runner.run_all(requests, job.options.jobs)):
         if gets_past(failure, outcome):
             diagnosis.cures.append(remedy)
@@ -75,14 +76,15 @@ def find_cures(job: Job, baseline: Baseline, diagnosis: Diagnosis, source: str) 
                 diagnosis.behind = outcome.failure
 
 
-def remedied_request(job: Job, baseline: Baseline, remedy: Remedy) -> Request:
-    probes = {"locate": {"stop_after": baseline.failure.backward_passes + PASSES_BEYOND}, "remedies": remedy.probe}
-    return job.project.request(probes=probes, **baseline.run | {"timeout": 10 * baseline.outcome.seconds + 30})
+def past_request(job: Job, baseline: Baseline, probes: dict[str, Any]) -> Request:
+    """A run of the user's program that goes a little past its failure."""
+    limit = {"locate": {"stop_after": baseline.failure.backward_passes + PASSES_BEYOND}}
+    return job.project.request(probes=limit | probes, **baseline.run | {"timeout": 10 * baseline.outcome.seconds + 30})
 
 
 def gets_past(failure: Failure, outcome: Outcome) -> bool:
-    """Whether a run ended well, or met another error only after a further backward pass."""
+    """Whether a run computed gradients and ended well, or met another error only after a further backward pass."""
     later = outcome.failure
     if later is None:
-        return not outcome.last("internal")
+        return not outcome.last("internal") and outcome.backward_passes > 0
     return later.kind == "exception" and not failure.same_as(later) and later.backward_passes > failure.backward_passes

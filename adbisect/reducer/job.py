@@ -1,5 +1,6 @@
 """What one reduction is asked to do, and what its stages share."""
 
+import os
 import time
 from dataclasses import dataclass, field
 
@@ -17,6 +18,10 @@ class Options:
     timeout: float | None = None
     use_data: bool = True
     target: str | None = None
+
+
+def default_jobs() -> int:
+    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 class Observer:

@@ -29,7 +29,9 @@ def unlaunched(program: Program, failure: Failure, test: dict[str, Any] | None) 
         program = replace(program, launch=replace(launch, entry=script, kind="script", args=args))
         program = _with_body(program, [*ast.parse(_ONE_RANK).body, *program.tree.body])
     calls = [node for tree in program.trees.values() for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    edits = {call: new for call in calls if (new := _with_one_rank(call) or _without_unittest(call, program, failure))}
+    edits: syntax.Edits = {
+        call: new for call in calls if (new := _with_one_rank(call) or _without_unittest(call, program, failure))
+    }
     return program.edited(edits) if edits else None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from adbisect.inspect.checking import findings_of
 from adbisect.model.errors import AdbisectError
 from adbisect.model.finding import Twin
 from adbisect.model.places import Place
@@ -40,6 +41,7 @@ class Reduction:
     standard: Standard
     reproducer: Reproducer
     twins: list[Twin]
+    files: list[str]  # the user's that took part
     tokens_before: int
     finished: bool  # False where time ran out first
 
@@ -66,8 +68,7 @@ class Reduction:
         return list(dict.fromkeys([*([lead.place] if lead and lead.place else []), *self.reproducer.program.origins]))
 
 
-def reduce(job: Job, clean: Callable[[str], str] = lambda text: text) -> Reduction:
-    """`clean` may change the reproducer's text before it is verified."""
+def begin(job: Job) -> Baseline:
     runner, project = job.runner, job.project
     runner.on_tick = job.tick
     try:
@@ -78,6 +79,12 @@ def reduce(job: Job, clean: Callable[[str], str] = lambda text: text) -> Reducti
     except OutOfTime:
         raise AdbisectError("stopped before the program's first run had ended, so there is no result") from None
     job.observer.keeps(baseline.failure)
+    return baseline
+
+
+def reduce(job: Job, baseline: Baseline, clean: Callable[[str], str] = lambda text: text) -> Reduction:
+    """`clean` may change the reproducer's text before it is verified."""
+    runner = job.runner
     job.reserve = SECONDS_TO_VERIFY + 2 * baseline.outcome.seconds
     runner.preload(baseline.survey.get("libraries", []))
     runner.settle()
@@ -210,17 +217,21 @@ class _Reducer:
         twins = [replace(twin, original_passes=True) for twin in twins if twin.passes]
         if found and not self.diagnosis.forward_call:  # watching may have hidden the failure
             self.diagnosis.forward_call = self.routes.origin_of_pullback(found[0])
-        return Reduction(self.baseline, self.diagnosis, standard, reproducer, twins, job.start_tokens, finished)
+        files = list(self.original.trees)
+        return Reduction(self.baseline, self.diagnosis, standard, reproducer, twins, files, job.start_tokens, finished)
 
 
 def try_twins(job: Job, standard: Standard, program: Program, remedies: list[Remedy]) -> list[Twin]:
     limit = {"stop_after": (standard.failure.backward_passes if standard.failure else 0) + PASSES_BEYOND}
-    requests = [standard.request(program, probes={"locate": limit, "remedies": each.probe}) for each in remedies]
-    outcomes = job.runner.run_all(requests, job.options.jobs)
-    return [
-        Twin(each.change, standard.is_cured(outcome), each.name, each.argument)
-        for each, outcome in zip(remedies, outcomes)
+    request = standard.request(program) if standard.failure else standard.check_request(program)
+    requests = [
+        replace(request, probes={"remedies": each.probe} | request.probes | {"locate": limit}) for each in remedies
     ]
+    twins = []
+    for remedy, outcome in zip(remedies, job.runner.run_all(requests, job.options.jobs)):
+        passes = standard.is_cured(outcome) and not findings_of(outcome)
+        twins.append(Twin(remedy.change, passes, hides_error=passes and not outcome.backward_passes))
+    return twins
 
 
 def write_reproducer(job: Job, reproducer: Reproducer, destination: Path | None) -> list[Path]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from adbisect.inspect.stories import address_of, failure_json, finding_json
+from adbisect.model.finding import Twin
 from adbisect.reducer.job import Job
 from adbisect.reducer.reduce import Reduction
 from adbisect.runner.project import relative
@@ -49,12 +50,13 @@ def reduction_json(job: Job, reduction: Reduction, written: list[Path]) -> dict[
         "origins": [project.address(place) for place in reduction.origins],
         "suspect": reduction.suspect and address_of(reduction.suspect, project),
         "cause": cause and finding_json(cause, project),
-        "twins": [
-            {"change": twin.change, "passes": twin.passes, "original_passes": twin.original_passes}
-            for twin in reduction.twins
-        ],
+        "twins": list(map(twin_json, reduction.twins)),
         "behind": failure_json(diagnosis.behind, project),
         "failure_rate": {"failed": reproducer.failed, "runs": reproducer.runs},
         "embeds_data": reduction.embeds_data,
         "notes": caveats(job, reduction),
     }
+
+
+def twin_json(twin: Twin) -> dict[str, Any]:
+    return {"change": twin.change, "passes": twin.passes, "original_passes": twin.original_passes}

@@ -41,7 +41,7 @@ _BY_MESSAGE = [
     (r"(?i)sparse", Remedy("dense_gradients", "with dense gradients for the embeddings")),
     (r"(?i)mkldnn|cudnn", Remedy("native_kernels", "with the mkldnn and cuDNN kernels switched off")),
 ]  # fmt: skip
-_LAYER_FAMILIES = {"BatchNorm": r"(?i)batch_?norm", "InstanceNorm": r"instancenorm", "Dropout": r"(?i)dropout"}
+LAYER_FAMILIES = {"BatchNorm": r"(?i)batch_?norm", "InstanceNorm": r"instancenorm", "Dropout": r"(?i)dropout"}
 _DTYPES = r"dtype|scalar type|\b(FP16|Half|Double|BFloat16|Float)\b|should be the same"
 
 
@@ -66,7 +66,7 @@ def _remedies(failure: Failure, cause: Finding | None, lead: Finding | None, sou
     elif re.search(r"in-?place", failure.message) and "transform" not in failure.message:
         yield Remedy("out_of_place", "with the write made out of place")
     yield from (remedy for pattern, remedy in _BY_MESSAGE if re.search(pattern, evidence))
-    for family, pattern in _LAYER_FAMILIES.items():
+    for family, pattern in LAYER_FAMILIES.items():
         if re.search(pattern, evidence):
             yield Remedy("eval_mode", f"with {family} in eval mode", family)
     if failure.pullback and not re.search(

@@ -56,6 +56,7 @@ class Stage:
         launch, files = self.request.launch, self.request.files
         os.mkdir(self.temporary)
         if launch.root is None:
+            os.mkdir(self.root)
             for name in (*files, *self.request.data):
                 path = Path(self.root, name)
                 path.parent.mkdir(parents=True, exist_ok=True)

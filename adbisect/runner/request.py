@@ -52,5 +52,10 @@ class Outcome:
     peak_memory: int = 0
     ended_for: str | None = None  # the limit that the run exceeded
 
+    @property
+    def backward_passes(self) -> int:
+        """How many ended well, where the locate probe counted them."""
+        return int(self.last("crumbs", {}).get("passes") or 0)
+
     def last(self, kind: str, default: Any = None) -> Any:
         return self.events[kind][-1] if kind in self.events else default

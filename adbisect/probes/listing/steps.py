@@ -71,7 +71,7 @@ def export(steps: list[Step], fault: Fault | None, prune: bool) -> IR:
     notes = []
     has_goal = fault or any(section.kind == "adjoint" for section in sections)
     if prune and has_goal and (hidden := _prune(sections, fault)):
-        notes.append(f"{hidden} operators that no gradient depends on are hidden; --all shows them.")
+        notes.append(f"Operators that no gradient depends on are hidden ({hidden} here); --all shows them.")
     failing = sections[-1].blocks[fault.block] if fault and fault.block is not None else None
     for section in sections:
         section.blocks = [block for block in section.blocks if block.pullback or block.instructions or block is failing]

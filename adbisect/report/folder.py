@@ -1,0 +1,85 @@
+"""Makes a report, and writes its folder."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from adbisect.inspect import picture
+from adbisect.inspect.sarif import sarif
+from adbisect.inspect.stories import failure_json, finding_json
+from adbisect.model.codec import JSON_VERSION
+from adbisect.model.errors import BadInput
+from adbisect.reducer import output
+from adbisect.reducer.baseline import Baseline
+from adbisect.reducer.job import Job
+from adbisect.reducer.reduce import reduce, write_reproducer
+from adbisect.reducer.summary import reduction_json, twin_json
+from adbisect.report.gather import Report, gather
+from adbisect.report.markdown import markdown, title
+from adbisect.report.redaction import Redactor
+from adbisect.runner.project import Project, relative
+
+FILES = ("repro.py", "report.md", "report.json", "report.sarif", "ir.txt", "ir.dot", "ir.svg", "fix.diff")
+SHARE_FOR_REDUCING = 0.8  # of the time limit
+
+
+@dataclass
+class Written:
+    report: Report
+    paths: list[Path]  # the reproducer first
+    markdown: str
+    json: dict[str, Any]
+
+
+def check_folder(project: Project, folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"{relative(folder)} is a file; give -o the name of a folder")
+    for name in FILES:
+        output.check_destination(project, folder / name)
+
+
+def write_report(job: Job, baseline: Baseline, folder: Path) -> Written:
+    redact, options = Redactor(), job.options
+    job.options = replace(options, time_limit=options.time_limit and options.time_limit * SHARE_FOR_REDUCING)
+    reduction = reduce(job, baseline, redact)
+    job.options = options
+    paths = write_reproducer(job, reduction.reproducer, folder / "repro.py")
+    report = gather(job, reduction, paths[0])
+
+    texts = {"report.md": markdown(report)}
+    if listing := report.listing:
+        texts |= {"ir.txt": listing.text().plain + "\n", "ir.dot": picture.dot(listing, listing.groups)}
+    if report.fix:
+        texts["fix.diff"] = report.fix.diff
+    texts = {name: redact(text) for name, text in texts.items()}
+    if "ir.dot" in texts and picture.can_draw():
+        texts["ir.svg"] = picture.svg(texts["ir.dot"])
+    failure = None if baseline.finding else baseline.failure
+    scan = sarif(report.findings, failure, job.project, report.fingerprint)
+    texts["report.sarif"] = json.dumps(redact.deep(scan), indent=2) + "\n"
+    fields = redact.deep(_as_json(report, [*paths, *(folder / name for name in (*texts, "report.json"))]))
+    texts["report.json"] = json.dumps(fields, indent=2) + "\n"
+
+    output.write_files({folder / name: text for name, text in texts.items()})
+    for stale in (folder / name for name in FILES[1:] if name not in texts):
+        if output.is_free(stale):
+            stale.unlink(missing_ok=True)
+    return Written(report, paths, texts["report.md"], fields)
+
+
+def _as_json(report: Report, paths: list[Path]) -> dict[str, Any]:
+    project, fix = report.job.project, report.fix
+    fields = reduction_json(report.job, report.reduction, paths)
+    return {
+        "version": JSON_VERSION,
+        "title": title(report),
+        "fingerprint": report.fingerprint,
+        **fields,
+        "twins": list(map(twin_json, report.twins)),
+        "findings": [finding_json(finding, project) for finding in report.findings],
+        "fix": fix and {"title": fix.title, "diff": fix.diff, "behind": failure_json(fix.behind, project)},
+        "traceback": report.reduction.reproducer.failure.traceback,
+        "environment": report.environment,
+        "notes": [*fields["notes"], *report.omissions],
+    }

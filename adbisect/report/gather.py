@@ -1,0 +1,82 @@
+"""Answers, after a reduction, what maintainers would ask next. What there is no time for is left out, and said."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from adbisect.inspect.checking import check_program
+from adbisect.inspect.listing import Listing
+from adbisect.inspect.targets import Target, record_ir
+from adbisect.model.errors import AdbisectError
+from adbisect.model.finding import Finding, Twin
+from adbisect.model.places import Place
+from adbisect.reducer.job import Job, OutOfTime
+from adbisect.reducer.reduce import Reduction
+from adbisect.report.contrasts import contrasts
+from adbisect.report.fingerprint import fingerprint
+from adbisect.report.fixes import Fix, first_fix
+from adbisect.runner.project import Project
+from adbisect.runner.request import Launch, Request
+
+SECONDS_FOR_VERSIONS = 60
+
+
+@dataclass
+class Report:
+    job: Job
+    reduction: Reduction
+    fingerprint: str
+    twins: list[Twin]
+    findings: list[Finding]
+    listing: Listing | None = None  # of the reproducer
+    fix: Fix | None = None
+    environment: str = ""
+    omissions: list[str] = field(default_factory=list)
+
+
+class _Reproducer(Project):
+    def label(self, place: Place, short: bool = False) -> str:
+        return super().label(place, short=True)
+
+    def line(self, place: Place) -> str:
+        return super().line(place).partition("  # ")[0]  # without its origins
+
+
+def gather(job: Job, reduction: Reduction, written: Path) -> Report:
+    """`written` is the reproducer's file."""
+    cause, baseline = reduction.diagnosis.cause or reduction.diagnosis.lead, reduction.baseline
+    name = fingerprint(baseline.failure, job.project)
+    report = Report(job, reduction, name, reduction.twins, [cause] if cause else [])
+    report.environment = "Python {python}, torch {torch}".format(**versions) if (versions := baseline.versions) else ""
+    job.reserve, job.runner.on_tick = 0, job.tick
+
+    @contextlib.contextmanager
+    def part(what: str) -> Iterator[None]:
+        job.stage = what
+        try:
+            yield
+        except (OutOfTime, AdbisectError) as error:
+            job.runner.cancel_all()
+            report.omissions.append(f"Left out: {what} ({str(error) or 'time ran out'}).")
+
+    with part("the reproducer's IR"):
+        folder = str(written.resolve().parent)
+        project = _Reproducer(Launch(written.name, "script", (), folder, folder), written.name)
+        timeout = reduction.standard.run["timeout"]
+        report.listing = Listing(record_ir(Target(project), job.runner, timeout=timeout)[0], project)
+    with part("the full environment"):
+        request = Request(Launch("torch.utils.collect_env", "module"), timeout=SECONDS_FOR_VERSIONS)
+        output = job.runner.run(request).output
+        if "PyTorch version" in output:
+            report.environment = output[output.index("PyTorch version") :].strip()
+    with part("further twins"):
+        report.twins = contrasts(job, reduction)
+    with part("the search for a fix"):
+        report.fix = first_fix(job, reduction)
+    with part("the other checks"):
+        limits = {"steps": baseline.failure.backward_passes + 1, "timeout": reduction.standard.run["timeout"]}
+        known = {(each.kind, each.place) for each in report.findings}
+        found = check_program(job.project, job.runner, target=job.options.target, **limits).findings
+        report.findings += [each for each in found if (each.kind, each.place) not in known]
+    return report

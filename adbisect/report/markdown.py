@@ -1,0 +1,115 @@
+"""The report as Markdown that fits PyTorch's bug form. Text from the program only ever appears as code."""
+
+import re
+import textwrap
+
+from adbisect import __version__
+from adbisect.inspect.listing import Listing
+from adbisect.inspect.stories import tell
+from adbisect.inspect.text import harmless
+from adbisect.model.failure import forward_name
+from adbisect.reducer.summary import caveats
+from adbisect.report.gather import Report
+
+LONGEST_ISSUE = 65_536  # characters that GitHub takes
+LINES_AROUND_FAULT = 14
+MOST_ORIGINS = 30
+_ANSWERS = {True: "gets past its failure", False: "fails", None: "not tried"}
+
+
+def title(report: Report) -> str:
+    failure, cause = report.reduction.reproducer.failure, report.reduction.diagnosis.cause
+    if failure.kind == "finding" or (cause and failure.condition is not None):
+        return f"{cause.kind}: {cause.message}" if cause else failure.title
+    sentence = re.split(r"(?<=\w{3})(?:[.,]|: (?=\[)) ?(?=[\s\[]|$)", failure.title, maxsplit=1)[0]
+    culprit = forward_name(failure.pullback) if failure.pullback else None
+    where = f" ({failure.where})" if culprit and culprit not in sentence and culprit in failure.where else ""
+    where = where or (f" (in {failure.operator})" if failure.operator and failure.operator not in sentence else "")
+    return textwrap.shorten(sentence, 150, placeholder=" ...") + where
+
+
+def markdown(report: Report) -> str:
+    """Long parts are cut ever shorter until the whole fits."""
+    longest = LONGEST_ISSUE // 2
+    while len(text := harmless("\n\n".join(filter(None, _sections(report, longest))) + "\n")) > LONGEST_ISSUE * 0.95:
+        longest //= 2
+    return text
+
+
+def _sections(report: Report, longest: int) -> list[str]:
+    reduction, project = report.reduction, report.job.project
+    reproducer, suspect, fix = reduction.reproducer, reduction.suspect, report.fix
+
+    def block(text: str, language: str = "text") -> str:
+        if len(text) > longest:
+            text = f"{text[: longest // 2]}\n[... {len(text) - longest} characters cut ...]\n{text[-longest // 2 :]}"
+        fence = "`" * max(3, 1 + _longest_run(text))
+        return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+    def folded(summary: str, text: str) -> str:
+        return f"<details><summary>{summary}</summary>\n\n{block(text)}\n\n</details>" if text else ""
+
+    entry = reproducer.program.launch.entry
+    others = [code(name) for name in (*reproducer.texts, *reproducer.program.data) if name != entry]
+    origins = [f"{project.label(place)}: {project.line(place).strip()}" for place in reduction.origins[:MOST_ORIGINS]]
+    notes = [*caveats(report.job, reduction), *report.omissions]
+    is_finding = reproducer.failure.kind == "finding"
+    excerpt = _around_fault(report.listing) if report.listing and report.listing.groups else ""
+    is_cut = excerpt.startswith("...") or excerpt.endswith("...")
+    return [
+        f"# {_plain(title(report))}",
+        "### 🐛 Describe the bug",
+        block(reproducer.texts[entry], "python"),
+        f"It needs these files beside it: {', '.join(others)}." * bool(others),
+        "" if is_finding else block(reproducer.failure.traceback or reproducer.failure.title),
+        ("Nothing is raised." if is_finding else f"It fails {_plain(reproducer.failure.where)}.")
+        + (f" The line to look at is {code(project.label(suspect))}:" if suspect else ""),
+        block(project.line(suspect).strip(), "python") if suspect else "",
+        *(["#### What runs there", block(excerpt)] if excerpt else []),
+        *(["#### Findings"] * bool(report.findings)),
+        block("\n\n".join(tell(finding, project).plain for finding in report.findings)) if report.findings else "",
+        *(["#### Single changes", _twins(report)] if report.twins else []),
+        *([f"#### A tested fix: {fix.title}", block(fix.diff, "diff")] if fix else []),
+        f"With it, the program goes on to another error: {code(fix.behind.title.partition('. ')[0][:300])}"
+        if fix and fix.behind
+        else "",
+        "\n".join(f"- {_plain(note)}" for note in notes[:20]),
+        folded("Where each line came from", "\n".join(origins)),
+        folded("The reproducer's whole IR", report.listing.text().plain if report.listing and is_cut else ""),
+        "### Versions",
+        folded(_plain(report.environment.partition("\n")[0]), report.environment),
+        f"<sub>adbisect {__version__} reduced {reduction.tokens_before} tokens to {reproducer.tokens}. "
+        f"Fingerprint: {report.fingerprint}</sub>",
+    ]
+
+
+def _twins(report: Report) -> str:
+    rows = [
+        f"| {_plain(twin.change)} | {'**passes**' if twin.passes else 'fails'} | {_ANSWERS[twin.original_passes]} |"
+        for twin in report.twins
+    ]
+    return "\n".join(["| change | reproducer | original program |", "| --- | --- | --- |", *rows])
+
+
+def _around_fault(listing: Listing) -> str:
+    lines = [line.text.plain for line in listing.lines()]
+    marked = [index for index, line in enumerate(lines) if line.lstrip().startswith("!!")]
+    end = min(len(lines), (marked[-1] if marked else len(lines)) + 3)
+    start = 0 if end <= 2 * LINES_AROUND_FAULT else end - LINES_AROUND_FAULT
+    return "\n".join(["..."] * bool(start) + lines[start:end] + ["..."] * (end < len(lines)))
+
+
+def _longest_run(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+def code(text: str) -> str:
+    fence, padding = "`" * (1 + _longest_run(text)), " " * ("`" in text)
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
+
+
+def _plain(text: str) -> str:
+    """For prose that may quote the program: no markup, no link, no mention of a person or an issue."""
+    special = r"[&<>\[\]*`|\\~$]|(?<!\w)_|_(?!\w)"
+    text = re.sub(r"([@#](?=\w)|:(?=//))", "\\1\u2060", " ".join(text.split())[:1000])
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", text)

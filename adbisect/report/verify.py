@@ -1,0 +1,68 @@
+"""Runs a reproducer again, and compares what happens with the failure in its header."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from adbisect.inspect.checking import findings_of
+from adbisect.model.errors import AdbisectError, BadInput
+from adbisect.model.header import Header, read_header
+from adbisect.runner.client import Runner, Settings
+from adbisect.runner.project import read_source, relative
+from adbisect.runner.request import Launch, Outcome, Request
+
+Result = Literal["passes", "fails the same way", "fails another way", "broken environment"]
+STATUS: dict[Result, int] = {"fails the same way": 1, "fails another way": 125, "broken environment": 125, "passes": 0}
+SECONDS_TO_IMPORT = 20
+_TRIVIAL = "import torch\nx = torch.ones(1, requires_grad=True)\n(2 * x).backward()\nassert x.grad == 2\n"
+
+
+@dataclass
+class Verdict:
+    interpreter: str
+    result: Result
+    detail: str = ""
+    python: str | None = None
+    torch: str | None = None
+
+
+def open_reproducer(path: Path) -> Header:
+    if not path.is_file():
+        raise BadInput(f"{relative(path)} is not a file; name a reproducer that reduce or report wrote")
+    return read_header(read_source(path), relative(path))
+
+
+def verify(path: Path, header: Header, settings: Settings, timeout: float | None) -> Verdict:
+    folder = str(path.resolve().parent)
+    launch = Launch(path.resolve().name, "script", (), folder, folder)
+    checks = {"checks": {"kinds": [header.type], "target": header.target}} if header.kind == "finding" else {}
+    limit = timeout or (header.timeout and header.timeout + SECONDS_TO_IMPORT)
+    request = Request(launch, probes={"locate": {}} | checks, seed=None, timeout=limit, all_threads=True)
+    try:
+        with Runner(settings, launch) as runner:
+            trivial = runner.start(
+                replace(request, launch=Launch("t.py"), files={"t.py": _TRIVIAL}, probes={"locate": {}})
+            )
+            outcomes = [runner.run(request)]
+            while len(outcomes) < header.tries and not outcomes[-1].failure:
+                outcomes.append(runner.run(request))
+            health = runner.wait([trivial])
+    except BadInput:
+        raise
+    except AdbisectError as error:  # the interpreter cannot even run the worker
+        return Verdict(settings.python, "broken environment", str(error))
+    return Verdict(settings.python, *_judge(header, outcomes[-1], health), **health.last("versions", {}))
+
+
+def _judge(header: Header, outcome: Outcome, health: Outcome) -> tuple[Result, str]:
+    if health.failure:
+        return "broken environment", f"a trivial backward pass ends with {health.failure.title}"
+    if header.kind == "finding" and (findings := findings_of(outcome)):
+        return "fails the same way", findings[0].message
+    if outcome.failure is None:
+        return "passes", ""
+    return "fails the same way" if header.describes(outcome.failure) else "fails another way", outcome.failure.title
+
+
+def exit_status(verdicts: list[Verdict]) -> int:
+    return next(status for result, status in STATUS.items() if any(each.result == result for each in verdicts))
