@@ -22,7 +22,7 @@ def reduce(program: str, args: tuple[str, ...], output: Path | None, output_form
     from adbisect.cli import answer, terminal
     from adbisect.reducer import reduce as reducer
     from adbisect.reducer.job import Job
-    from adbisect.reducer.output import check_destination
+    from adbisect.reducer.output import check_destination, write_reproducer
     from adbisect.reducer.summary import reduction_json
 
     project, wishes = options.project_from(program, args, given), options.options_from(given)
@@ -31,7 +31,7 @@ def reduce(program: str, args: tuple[str, ...], output: Path | None, output_form
         job = Job(project, wishes, runner, progress)
         with terminal.stopping_gently(job):
             reduction = reducer.reduce(job, reducer.begin(job))
-            written = reducer.write_reproducer(job, reduction.reproducer, output)
+            written = write_reproducer(project, reduction.reproducer, output)
     if output_format == "json":
         options.print_json(reduction_json(job, reduction, written))
     else:

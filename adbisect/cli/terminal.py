@@ -17,7 +17,7 @@ from adbisect.runner.client import Runner
 from adbisect.runner.refusals import confinement_note
 
 SECONDS_BETWEEN_LINES = 10
-QUIET_SECONDS = 3  # a first run shorter than this keeps its output to itself
+QUIET_SECONDS = 5  # a first run shorter than this keeps its output to itself
 
 
 def results() -> Console:
@@ -46,7 +46,7 @@ class Progress(Observer):
     def __init__(self, console: Console) -> None:
         self.console = console
         self.live = Live(console=console, transient=True, auto_refresh=False) if console.is_terminal else None
-        self.output: ProgramOutput | None = None
+        self.output = ProgramOutput(console)
         self.failure: Failure | None = None
         self.started = self.shown = time.monotonic()
 
@@ -54,7 +54,6 @@ class Progress(Observer):
         self.console.print(styled((text, "yellow" if text.startswith("Warning") else "dim")))
 
     def program_output(self, text: str) -> None:
-        self.output = self.output or ProgramOutput(self.console)
         self.output(text)
 
     def keeps(self, failure: Failure) -> None:

@@ -38,7 +38,8 @@ class Header:
 
     def line(self) -> str:
         defaults = vars(Header(""))
-        return f"# adbisect {VERSION}: " + json.dumps({k: v for k, v in vars(self).items() if v != defaults[k]})
+        fields = json.dumps({key: value for key, value in vars(self).items() if value != defaults[key]})
+        return f"# adbisect {VERSION}: " + re.sub(r"coding(?=[:=])", r"codin\\u0067", fields)
 
 
 def gist(message: str) -> str:

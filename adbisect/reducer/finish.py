@@ -61,13 +61,16 @@ class Finisher:
 
     def _verified(self, program: Program, text: str | None = None) -> Reproducer | None:
         standard, runner, jobs = self.standard, self.job.runner, self.job.options.jobs
-        trial = runner.run(self._request(program, survey=True))
-        if not self._shows(program, trial):
+        attempts = (runner.run(self._request(program, survey=True)) for _ in range(standard.tries))
+        trial = next((outcome for outcome in attempts if self._shows(program, outcome)), None)
+        if trial is None:
             return None
         failed = runs = 1
         if unseeded := trial.last("unseeded") or standard.tries > 1:
             failed, runs = self._rate(program)
-            if failed < runs and unseeded is not True:
+            if failed < runs and unseeded is not True and _SEEDING.keys() & unseeded:
+                if text:
+                    return None
                 program = _seeded(program, unseeded, standard.run["seed"])
                 failed, runs = self._rate(program)
         tries = standard.tries if failed < runs else 1

@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from adbisect.model.errors import BadInput
+from adbisect.reducer.finish import Reproducer
 from adbisect.runner.project import Project, relative
 
 
@@ -86,3 +87,21 @@ def write_files(files: Mapping[Path, str | Path]) -> None:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def write_reproducer(project: Project, reproducer: Reproducer, destination: Path | None) -> list[Path]:
+    """Returns the files written, the one to run first. Where its other files would hit the user's, all get a folder."""
+    main = destination or default_destination(project, len(reproducer.texts) == 1 and not reproducer.program.data)
+    files = _placed(reproducer, main)
+    if not all(map(is_free, files)):
+        files = _placed(reproducer, main.with_suffix("") / main.name)
+    write_files(files)
+    return list(files)
+
+
+def _placed(reproducer: Reproducer, main: Path) -> dict[Path, str | Path]:
+    entry = reproducer.program.launch.entry
+    files: dict[Path, str | Path] = {main: reproducer.texts[entry]}
+    files |= {main.parent / file: text for file, text in reproducer.texts.items() if file != entry}
+    copies = {main.parent / name: Path(real) for name, real in reproducer.program.data.items()}
+    return files | {path: real for path, real in copies.items() if not (path.exists() and path.samefile(real))}

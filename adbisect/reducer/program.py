@@ -35,6 +35,7 @@ class Program:
     launch: Launch = STANDALONE
     data: dict[str, str] = field(default_factory=dict)  # the real files that it reads, by the names it gives them
     flat: bool = False  # a transcript: one file, in which each name is assigned once
+    cheap_leaves: bool = True  # see `size`
 
     @property
     def tree(self) -> ast.Module:
@@ -54,8 +55,8 @@ class Program:
 
     @cached_property
     def size(self) -> tuple[int, ...]:
-        """The one order of the search. A fresh leaf counts as less than any operation, however long it is."""
-        values = [getattr(node, "value", None) for node in self.statements()] if self.flat else []
+        """The one order of the search. Until the last passes, a fresh leaf counts as less than any operation."""
+        values = [getattr(node, "value", None) for node in self.statements()] if self.flat and self.cheap_leaves else []
         discount = sum(count_tokens(ast.unparse(value)) - 2 for value in values if value and leaf_of(value))
         text = re.sub(r"__\d+", "", "".join(self.texts.values()))
         magnitude = sum(map(int, _INTEGER.findall(text)))

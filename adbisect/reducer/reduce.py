@@ -1,17 +1,15 @@
 """One reduction, from the first run to a verified reproducer."""
 
 import ast
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from adbisect.inspect.checking import findings_of
 from adbisect.model.errors import AdbisectError
 from adbisect.model.finding import Twin
 from adbisect.model.places import Place
-from adbisect.reducer import output, schedule
+from adbisect.reducer import schedule
 from adbisect.reducer.baseline import Baseline, first_run
 from adbisect.reducer.cause import Diagnosis, explain, explaining_request, find_cures
 from adbisect.reducer.finish import Finisher, Reproducer
@@ -200,8 +198,8 @@ class _Reducer:
 
     def result(self, finished: bool, clean: Callable[[str], str]) -> Reduction:
         job, standard = self.job, self.routes.standard
-        found = [program for program in self.routes.found if program.tokens <= job.start_tokens]
         finisher, whole = Finisher(job, self.baseline, standard, clean), self._alone(self.original)
+        found = [program for program in self.routes.found if program.tokens <= whole.tokens]
         reproducer = finisher.first_verified([*found, whole])
         if reproducer and reproducer.tokens > job.start_tokens:
             reproducer = finisher.verbatim(whole) or reproducer
@@ -232,17 +230,3 @@ def try_twins(job: Job, standard: Standard, program: Program, remedies: list[Rem
         passes = standard.is_cured(outcome) and not findings_of(outcome)
         twins.append(Twin(remedy.change, passes, hides_error=passes and not outcome.backward_passes))
     return twins
-
-
-def write_reproducer(job: Job, reproducer: Reproducer, destination: Path | None) -> list[Path]:
-    """Returns the files written, the one to run first."""
-    program = reproducer.program
-    alone = len(reproducer.texts) == 1 and not program.data
-    main = destination or output.default_destination(job.project, alone)
-    others = {file: text for file, text in reproducer.texts.items() if file != program.launch.entry}
-    files: dict[Path, str | Path] = {main: reproducer.texts[program.launch.entry]}
-    files |= {main.parent / file: text for file, text in others.items()}
-    copies = {main.parent / name: Path(real) for name, real in program.data.items()}
-    files |= {path: real for path, real in copies.items() if not (path.exists() and os.path.samefile(path, real))}
-    output.write_files(files)
-    return list(files)

@@ -95,6 +95,7 @@ class Routes:
         self.search(gate, schedule.TRANSCRIPT_FIRST, once=True)
         self._measured = gate.best
         self.search(gate, schedule.TRANSCRIPT)
+        gate.best = replace(gate.best, cheap_leaves=False)
         self.search(gate, schedule.TRANSCRIPT_LAST)
 
     def cover(self) -> None:

@@ -13,7 +13,7 @@ from adbisect.model.errors import BadInput
 from adbisect.reducer import output
 from adbisect.reducer.baseline import Baseline
 from adbisect.reducer.job import Job
-from adbisect.reducer.reduce import reduce, write_reproducer
+from adbisect.reducer.reduce import reduce
 from adbisect.reducer.summary import reduction_json, twin_json
 from adbisect.report.gather import Report, gather
 from adbisect.report.markdown import markdown, title
@@ -44,7 +44,7 @@ def write_report(job: Job, baseline: Baseline, folder: Path) -> Written:
     job.options = replace(options, time_limit=options.time_limit and options.time_limit * SHARE_FOR_REDUCING)
     reduction = reduce(job, baseline, redact)
     job.options = options
-    paths = write_reproducer(job, reduction.reproducer, folder / "repro.py")
+    paths = output.write_reproducer(job.project, reduction.reproducer, folder / "repro.py")
     report = gather(job, reduction, paths[0])
 
     texts = {"report.md": markdown(report)}

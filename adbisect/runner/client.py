@@ -222,8 +222,7 @@ class Runner:
                 output.seek(max(run.echoed, os.fstat(output.fileno()).st_size - (1 << 16)))
                 text = output.read(1 << 16)
                 run.echoed = output.tell()
-                if text:
-                    run.echo(text.decode(errors="replace"))
+                run.echo(text.decode(errors="replace"))
 
 
 class _StageFailed(AdbisectError):

@@ -1,0 +1,268 @@
+"""Each kind of finding, what is not one, and the command around them."""
+
+import json
+import linecache
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import adbisect
+from benchmarks import databases, false_alarms
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def leaf(*values, dtype=torch.float32):
+    return torch.tensor(values or (0.5, 1.5), dtype=dtype, requires_grad=True)
+
+
+def function(forward, backward):
+    def saving(ctx, x):
+        ctx.x = x.detach()
+        return forward(x)
+
+    methods = {"forward": staticmethod(saving), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), methods).apply
+
+
+def train(loss_of, *parameters):
+    optimizer = torch.optim.SGD(parameters, 0.01)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss_of().backward()
+        optimizer.step()
+
+
+# Each of these is named for its kind, and marks the line to blame.
+def promotion_forward():
+    gains = torch.from_numpy(np.ones(2))
+    (leaf() * gains).sum().backward()  # blame
+
+
+def promotion_in_a_pullback():
+    def backward(ctx, upstream):
+        return upstream * torch.ones(2)  # blame
+
+    function(torch.clone, backward)(leaf(dtype=torch.float16)).sum().backward()
+
+
+def uninit_times_zero():
+    buffer = torch.empty(4)
+    buffer[:3] = 1
+    moved = torch.cat([buffer.flip(0), buffer[:1]])
+    (moved * 0).sum()  # blame
+
+
+def uninit_from_numpy():
+    torch.from_numpy(np.empty(3, np.float32)).sum()  # blame
+
+
+def nonfinite_in_a_pullback():
+    angle = leaf(0.5, 1.0).acos()  # blame
+    (angle * 2).sum().backward()
+
+
+def nonfinite_from_a_full_mask():
+    scores = leaf().masked_fill(torch.ones(2, dtype=torch.bool), -torch.inf)
+    scores.softmax(0).sum().backward()  # blame
+
+
+def inplace_through_data():
+    y = leaf().exp()
+    y.data.mul_(2)  # blame
+    y.sum().backward()
+
+
+def inplace_through_numpy():
+    array = np.ones(2, np.float32)
+    y = leaf() * torch.from_numpy(array)
+    array[0] = 5  # blame
+    y.sum().backward()
+
+
+def gradient_lacks_a_factor():
+    def backward(ctx, upstream):
+        return upstream * ctx.x  # blame
+
+    function(torch.square, backward)(leaf()).sum().backward()
+
+
+def detached_by_item():
+    weight, scale = leaf(), leaf(2.0)
+
+    def loss_of():
+        factor = scale.item()  # blame
+        return (weight * factor).sum()
+
+    train(loss_of, weight, scale)
+
+
+def healthy_casts_scalars_and_autocast():
+    (leaf().double().sum() + (leaf(dtype=torch.float16) * np.float64(2)).sum()).backward()
+    with torch.autocast("cpu"):
+        loss = nn.functional.mse_loss(nn.Linear(2, 2)(leaf()), torch.ones(2))
+    loss.backward()
+
+
+def healthy_buffers():
+    by_parts, by_numpy, ignored = torch.empty(2), torch.empty(2), torch.empty(1, 1)
+    by_parts[0], by_parts[1], by_numpy.numpy()[:] = 1, 2, 3
+    (by_parts + by_numpy).sum() + torch.addmm(ignored, torch.ones(1, 1), torch.ones(1, 1), beta=0)
+
+
+def healthy_masks_and_late_writes():
+    y = leaf().masked_fill(torch.tensor([True, False]), -torch.inf).softmax(0)
+    y.square().sum().backward()
+    y.data.zero_()
+
+
+def healthy_functions():
+    for forward, backward in [
+        (torch.square, lambda ctx, upstream: 2 * ctx.x * upstream),
+        (torch.sign, lambda ctx, upstream: upstream),
+        (torch.clone, lambda ctx, upstream: -upstream),
+    ]:
+        function(forward, backward)(leaf()).sum().backward()
+
+
+def healthy_logging_and_frozen_parameters():
+    weight, frozen = leaf(), leaf().requires_grad_(False)
+    train(lambda: print(weight.norm().item()) or (weight * frozen).sum(), weight, frozen)
+
+
+def healthy_overflows_that_the_scaler_skips():
+    weight, scaler = leaf(), torch.amp.GradScaler("cpu", init_scale=2.0**18)
+    optimizer = torch.optim.SGD([weight], 0.01)
+    for _ in range(6):
+        optimizer.zero_grad()
+        scaler.scale(weight.half().sum().float()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2.0**16
+
+
+def healthy_subclasses_and_layouts():
+    class Tagged(torch.Tensor):
+        pass
+
+    leaf().as_subclass(Tagged).exp().sum().backward()
+    torch.sparse.mm(torch.eye(2).to_sparse(), leaf()[:, None]).sum().backward()
+    torch.nested.as_nested_tensor(
+        [leaf()[:, None], leaf(1.0)[:, None]], layout=torch.jagged
+    ).sin().values().sum().backward()
+
+
+PROGRAMS = {
+    name: value
+    for name, value in list(globals().items())
+    if name.startswith(("promotion_", "uninit_", "nonfinite_", "inplace_", "gradient_", "detached_", "healthy_"))
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_fault_is_one_finding_on_its_line(name):
+    with adbisect.check(quiet=True) as result:
+        PROGRAMS[name]()
+    found = [
+        (each.kind, linecache.getline(__file__, each.place.line).endswith("# blame\n")) for each in result.findings
+    ]
+    assert found == ([] if name.startswith("healthy") else [(name.partition("_")[0], True)]), result
+
+
+def test_the_story_of_a_nan_names_the_element_and_its_input():
+    with adbisect.check(quiet=True) as result:
+        nonfinite_in_a_pullback()
+    assert result.findings[0].message == "the pullback of acos gives -inf at element [1], from exactly 1.0"
+
+
+def test_a_scale_that_never_recovers_is_a_finding():
+    weight, scaler = leaf(0.0), torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer = torch.optim.SGD([weight], 0.01)
+    with adbisect.check(quiet=True) as result:
+        for _ in range(5):
+            scaler.scale(weight.sqrt().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert [each.kind for each in result.findings] == ["nonfinite"]
+
+
+def test_a_target_device_reports_float64_inside_torchs_own_pullbacks():
+    counts = []
+    for target in (None, "mps"):
+        with adbisect.check(quiet=True, target=target) as result:
+            torch.ones(2, 2, requires_grad=True).renorm(2, 0, 1.0).sum().backward()
+        counts.append(["torch's own pullback of renorm" in each.message for each in result.findings])
+    assert counts == [[], [True]]
+
+
+def test_testing_a_function_does_not_disturb_the_run():
+    calls, draws = [], []
+    noisy = function(lambda x: calls.append(1) or x * torch.rand(2), lambda ctx, upstream: upstream)
+    for watch in (torch.enable_grad, lambda: adbisect.check(quiet=True)):
+        torch.manual_seed(0)
+        with watch():
+            noisy(leaf()).sum().backward()
+        draws.append(torch.rand(1))
+    assert (len(calls), draws[0]) == (2, draws[1])
+
+
+def test_healthy_layers_and_optimizers_give_no_finding():
+    layers = databases.layers()
+    found = [false_alarms.layer_findings(layers[name]()) for name in random.Random(1).sample(sorted(layers), 30)]
+    found += map(false_alarms.optimizer_findings, false_alarms.optimizers().values())
+    assert not any(found)
+    assert false_alarms.layer_findings([(nn.Softmax(0), (leaf(),), {}), (Root(), (leaf(0.0),), {})])
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return x.sqrt()
+
+
+WIDENS = """
+import numpy as np, torch
+print("noise on standard output")
+model = torch.compile(torch.nn.Linear(2, 2))
+while True:
+    (model(torch.ones(2)) * torch.tensor(np.ones(2))).sum().backward()
+    torch.empty(2).sum()  # adbisect: ignore[uninit]
+"""
+
+
+def test_the_command_tells_the_story_and_stops_after_some_steps(folder):
+    folder.write("p.py", WIDENS.replace("torch.compile", ""))
+    assert folder.run("check", "p.py", "--steps", "3", status=1).stdout.splitlines() == [
+        "promotion: mul widens float32 to float64: its operands are float32[2] and float64[2]",
+        "  --> p.py:5 (forward pass, step 1, 4 times)",
+        "    | (model(torch.ones(2)) * torch.tensor(np.ones(2))).sum().backward()",
+        "    = the float64 operand was made here, by conversion from numpy or a list",
+        "    = try: make the float64 operand float32, where it is made or with .to(torch.float32)",
+        "",
+        "note: The run was stopped after 3 backward passes.",
+        "1 finding, 1 silenced.",
+    ]
+
+
+def test_configuration_silences_and_compiled_code_is_noted(folder):
+    folder.write("p.py", WIDENS.replace("2, 2))", "2, 2), backend='eager')"))
+    folder.write("pyproject.toml", '[tool.adbisect]\nignore = ["promotion"]')
+    answer = folder.json("check", "p.py", "--steps", "1")
+    assert answer["findings"] == []
+    assert any("ran eagerly" in note for note in answer["notes"])
+    folder.write("pyproject.toml", "[tool.adbisect]\nignored = []")
+    assert "no setting ignored" in folder.refusal("check", "p.py")
+
+
+def test_findings_survive_a_crash_and_come_as_sarif(folder):
+    folder.write("my p.py", "import ctypes, torch\ntorch.empty(2).sum()\nctypes.string_at(0)")
+    done = folder.run("check", "my p.py", "--format", "sarif", status=1)
+    scan = json.loads(done.stdout)
+    results = scan["runs"][0]["results"]
+    assert (scan["version"], [each["ruleId"] for each in results]) == ("2.1.0", ["uninit", "failure"])
+    assert results[0]["locations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "my%20p.py"},
+        "region": {"startLine": 2},
+    }

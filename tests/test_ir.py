@@ -1,0 +1,185 @@
+"""The IR: what it shows, and that it is what was computed."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import adbisect
+from adbisect.inspect import picture
+from benchmarks import databases, replay
+
+LISTINGS = Path(__file__).parent / "listings"
+NOT_REPLAYABLE = {"sparse.mm.reduce", "linalg.eig", "nn.CTCLoss"}  # docs/benchmarks.md says why
+
+
+def listing(function, *args, **options):
+    return str(adbisect.ir(function, *args, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("las_decoder", 1), ("batchnorm_hessian", 1), ("conv_transpose_buffer", 1), ("packed_mask", 1), ("half_tanh", 0)],
+)
+def test_the_samples_listings(folder, name, status):
+    text, pinned = folder.run("ir", folder.sample(name), status=status).stdout, LISTINGS / f"{name}.txt"
+    if os.environ.get("PIN_LISTINGS"):
+        pinned.write_text(text)
+    assert text == pinned.read_text()
+
+
+@pytest.mark.parametrize(("database", "size", "order"), [("operators", 80, 1), ("layers", 30, 1)])
+def test_a_replay_gives_autograds_gradients(database, size, order):
+    cases = getattr(databases, database)()
+    names = random.Random(0).sample(sorted(cases.keys() - NOT_REPLAYABLE), size)
+    assert sum(replay.compare(cases[name](), order) > 0 for name in names) > 0.9 * size
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(3, 2), nn.BatchNorm1d(3)])
+def test_the_adjoint_of_the_adjoint_replays_too(layer):
+    case = databases.Case(layer, (torch.randn(4, 3, requires_grad=True),), {})
+    assert replay.compare([case], order=2) >= 2
+    assert listing(layer, torch.randn(4, 3), order=2).count("adjoint(") == 2
+
+
+def test_a_lambda_with_a_spec(folder):
+    assert folder.run("ir", "lambda p: torch.linalg.norm(torch.tanh(p))", "--arg", "f16[10]").stdout == (
+        "primal(p: f16[10])\n"
+        "  %1: f16[10] = tanh(p)  # saved\n"
+        "  %2: f16[]   = linalg_vector_norm(%1, 2.0)  # saved\n"
+        "adjoint(d%2: f16[])\n"
+        "  pullback of %2 = linalg_vector_norm\n"
+        "    %3: f16[10]  = div(@1, @2)\n"
+        "    %4: bool[]   = eq(@2, 0)\n"
+        "    %5: f16[10]  = masked_fill_(%3, %4, 0)  # in place\n"
+        "    d%1: f16[10] = mul(d%2, %5)\n"
+        "  pullback of %1 = tanh\n"
+        "    dp: f16[10] = tanh_backward(d%1, @1)\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "shows"),
+    [("pkg/m.py:f", "# pkg/m.py:2"), ("pkg.m:f", "sin(x)"), ("g", "x: f32[5]"), ("tanh", "No --arg was given")],
+)
+def test_targets(folder, target, shows):
+    folder.write("pkg/m.py", "def f(x):\n    return x.sin()")
+    folder.write("top.py", "import torch\ndef g(x=torch.ones(5, requires_grad=True)):\n    return x.cos()")
+    assert shows in folder.run("ir", target).stdout
+
+
+def test_a_target_that_cannot_be_called_says_what_to_give(folder):
+    assert "--arg SPEC for matrix" in folder.refusal("ir", "lambda matrix: matrix.inverse()")
+    assert "neither a file nor" in folder.refusal("ir", "lambda x")
+
+
+def test_a_diff_ignores_names_and_shows_where_listings_part(folder):
+    assert "the same" in folder.run("ir", "lambda a: a.exp()", "--diff", "lambda b: torch.exp(b)").stdout
+    text = folder.run("ir", "torch.tanh", "--arg", "f32[2]", "--diff-arg", "f64[2]", status=1).stdout
+    assert "-   %1: f32[2] = tanh(x)  # saved\n+   %1: f64[2] = tanh(x)  # saved" in text
+
+
+TOWER = """
+import torch
+from torch import nn
+model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 12)
+for step in range(3):
+    loss = model(torch.randn(2, 5, 8, requires_grad=True)).square().mean()
+    (loss.exp() if step == 2 else loss).backward()
+"""
+
+
+def test_layers_and_steps_fold_and_can_be_selected(folder):
+    folder.write("p.py", TOWER)
+    text = folder.run("ir", "p.py").stdout
+    assert len(text.splitlines()) < 400
+    assert "11 more times, in model.layers.1 to model.layers.11" in text
+    assert "step 2 runs the same pullbacks; step 3 runs other ones" in text
+    chosen = folder.run("ir", "p.py", "--step", "3", "--line", "6").stdout
+    assert "pullback of" in chosen
+    assert "exp(" in chosen
+    assert "addmm" not in chosen
+    layer = folder.run("ir", "p.py", "--module", "layers.7.linear1").stdout
+    assert layer.count("= addmm(") == 1
+
+
+def test_a_segfault_is_marked(folder):
+    folder.write(
+        "p.py",
+        """
+        import ctypes, torch
+        y = torch.ones(2, requires_grad=True).exp()
+        y.register_hook(lambda gradient: (gradient * 2, ctypes.string_at(0)))
+        y.sum().backward()
+        """,
+    )
+    assert "!! SIGSEGV" in folder.run("ir", "p.py", status=1).stdout
+
+
+def test_json_and_pictures_mark_the_fault(folder):
+    folder.write("p.py", "import torch\ny = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()")
+    answer = folder.json("ir", "p.py", status=1)
+    failing = answer["sections"][-1]["blocks"][answer["fault"]["block"]]["pullback"]
+    assert (answer["version"], failing["node"], failing["place"]) == (1, "ExpBackward0", {"file": "p.py", "line": 2})
+    source = folder.run("ir", "p.py", "--format", "dot", status=1).stdout
+    assert [line for line in source.splitlines() if "pullback of exp" in line and "#cc0000" in line]
+    if picture.can_draw():
+        assert "pullback of exp" in picture.svg(source)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 2 * ctx.saved_tensors[0].double() * upstream.double()
+
+
+def hooked(x):
+    y = x.exp()
+    y.register_hook(lambda gradient: gradient.clamp(max=1))
+    return y.sin()
+
+
+def autocast(x):
+    with torch.autocast("cpu"):
+        return x @ x
+
+
+@pytest.mark.parametrize(
+    ("function", "shows"),
+    [
+        (Square.apply, ["in Square.forward", "in Square.backward", "# widens f32 -> f64", "silently cast back"]),
+        (hooked, ["in hook <lambda>"]),
+        (autocast, ["in autocast", "bf16[2,2]"]),
+        (lambda x: checkpoint(lambda y: y.sin().cos(), x, use_reentrant=False), ["in checkpoint recomputation"]),
+        (lambda x: torch.vmap(torch.exp)(x), ["in vmap"]),
+        (
+            lambda x: torch.func.grad(lambda y: y.sin().sum())(x),
+            ["in grad", "pullback of %2 = sum", "pullback of %1 = sin"],
+        ),
+        (lambda x: x.t() + x, ["f32[2,2]~", "the engine adds up gradients"]),
+        (lambda x: x + x.detach().numpy().sum(), ["numpy(%1)  # leaves torch"]),
+        (lambda x: x.to("meta"), ["f32[2,2] on meta"]),
+        (lambda x: x @ torch.ones(3), ["mv(x, %1)\n  !! RuntimeError"]),
+    ],
+)
+def test_things_appear_as_what_they_are(function, shows):
+    text = listing(function, torch.ones(2, 2))
+    assert [each for each in shows if each not in text] == [], text
+
+
+def test_the_api_leaves_its_arguments_alone_and_renders_as_text():
+    layer, x = nn.Linear(2, 2), torch.ones(2)
+    ir = adbisect.ir(lambda x: layer(x) if "<b>" else x, x)
+    assert (layer.weight.grad, x.requires_grad) == (None, False)
+    assert "&lt;b&gt;" in ir._repr_html_()
+    assert [section["kind"] for section in json.loads(json.dumps(ir.to_json()))["sections"]] == ["primal", "adjoint"]

@@ -1,0 +1,49 @@
+"""The rules that keep the layers apart."""
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import adbisect
+
+PACKAGE = Path(adbisect.__file__).parent
+LAYERS = ["cli", "report", "reducer", "inspect", "probes", "runner", "model"]
+
+
+def imports_of(layer):
+    for file in (PACKAGE / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((file.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((file.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    above = tuple(f"adbisect.{name}" for name in LAYERS[: LAYERS.index(layer)])
+    assert [pair for pair in imports_of(layer) if pair[1].startswith(above)] == []
+
+
+@pytest.mark.parametrize("layer", ["probes", "runner", "model"])
+def test_what_runs_under_the_users_interpreter_needs_only_torch_and_numpy(layer):
+    allowed = {*sys.stdlib_module_names, "adbisect", "torch", "numpy"}
+    foreign = [pair for pair in imports_of(layer) if pair[1].partition(".")[0] not in allowed]
+    assert foreign in ([], [("testing.py", "pytest")])
+
+
+def test_one_module_touches_private_torch():
+    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]")
+    users = {file.name for file in (PACKAGE / "probes").rglob("*.py") if private.search(file.read_text())}
+    assert users == {"private.py"}
+
+
+@pytest.mark.parametrize("args", [["--help"], ["reduce", "--help"], ["ir", "torch.tanh"]])
+def test_the_commands_own_process_never_imports_torch(folder, args):
+    done = folder.python("-X", "importtime", "-m", "adbisect", *args)
+    assert done.returncode == 0
+    assert "click" in done.stderr
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
