@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -13,10 +14,9 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 class Folder:
     """A user's working folder, and the real command line run in it."""
 
-    def __init__(self, tmp_path):
-        self.path, self.temporary, self.cache = (tmp_path / name for name in ("project", "tmp", "cache"))
-        for folder in (self.path, self.temporary):
-            folder.mkdir()
+    def __init__(self, tmp_path, temporary):
+        self.path, self.cache, self.temporary = tmp_path / "project", tmp_path / "cache", temporary
+        self.path.mkdir()
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("GITHUB_", "PYTEST_"))}
         self.environment = inherited | {"XDG_CACHE_HOME": str(self.cache), "TMPDIR": str(self.temporary)}
 
@@ -44,7 +44,7 @@ class Folder:
     def python(self, *args, **options):
         process = self.start(*args, **options)
         try:
-            stdout, stderr = process.communicate(timeout=400)
+            stdout, stderr = process.communicate(timeout=200)
         finally:
             process.kill()
         return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
@@ -52,7 +52,7 @@ class Folder:
     def run(self, *args, status=0):
         done = self.python("-m", "adbisect", *args)
         assert done.returncode == status, done.stdout + done.stderr
-        assert "Traceback" not in done.stderr
+        assert "\nTraceback" not in f"\n{done.stderr}"
         return done
 
     def json(self, command, *args, status=0):
@@ -73,4 +73,5 @@ class Folder:
 
 @pytest.fixture
 def folder(tmp_path):
-    return Folder(tmp_path)
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:  # short enough for adbisect to use it
+        yield Folder(tmp_path, Path(temporary))

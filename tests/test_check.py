@@ -1,5 +1,6 @@
 """Each kind of finding, what is not one, and the command around them."""
 
+import copy
 import json
 import linecache
 import random
@@ -144,6 +145,12 @@ def healthy_overflows_that_the_scaler_skips():
     assert scaler.get_scale() < 2.0**16
 
 
+def healthy_copies_and_gradient_helpers():
+    x = torch.ones(1, 1, 3, 3)
+    copy.deepcopy(nn.Linear(2, 2))(leaf()).sum().backward()
+    nn.grad.conv2d_weight(x, (1, 1, 1, 1), x), nn.grad.conv2d_input(x.shape, torch.ones(1, 1, 1, 1), x)
+
+
 def healthy_subclasses_and_layouts():
     class Tagged(torch.Tensor):
         pass
@@ -175,7 +182,7 @@ def test_one_fault_is_one_finding_on_its_line(name):
 def test_the_story_of_a_nan_names_the_element_and_its_input():
     with adbisect.check(quiet=True) as result:
         nonfinite_in_a_pullback()
-    assert result.findings[0].message == "the pullback of acos gives -inf at element [1], from exactly 1.0"
+    assert result.findings[0].message == "the pullback of acos gives an infinity at element [1], from exactly 1.0"
 
 
 def test_a_scale_that_never_recovers_is_a_finding():

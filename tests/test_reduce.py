@@ -44,7 +44,7 @@ def test_las_decoder_keeps_its_first_error_and_foretells_the_second(folder):
         ("batchnorm_hessian", [], 35, r"BatchNorm1d(?s:.*)ones\(2, 1\)", "with BatchNorm in eval mode"),
         ("packed_mask", [], 40, r"\.numpy\(\)(?s:.*)func\.grad", "with loops and plain autograd"),
         ("conv_transpose_buffer", [], 100, r"empty(?s:.*)y \* 0\.0(?s:.*)assert torch.isfinite", "with zeros"),
-        ("half_tanh", ["--on", "promotion"], 85, r"float64(?s:.*)return upstream \* ", None),
+        ("half_tanh", ["--on", "promotion"], 85, r"return upstream \* .*float64", None),
     ],
 )
 def test_samples(folder, name, options, most_tokens, keeps, twin):
@@ -145,6 +145,7 @@ def test_a_late_nan_costs_few_whole_runs_and_no_data_keeps_values_out(folder, tm
 
 def test_a_test_with_fixtures_and_loader_workers_becomes_plain_torch(folder):
     folder.write("net.py", NET)
+    folder.environment["TMPDIR"] = str(folder.write(f"{'long' * 20}/keep", "").parent)  # too long for a socket
     folder.write(
         "tests/test_model.py",
         """
@@ -249,7 +250,6 @@ def test_generated_programs_fail_the_same_way_and_never_grow(folder, seed):
         "p.py", "\n".join([start, "leaf = torch.randn(3, 6, requires_grad=True)\nx = leaf.cos()", *steps, end])
     )
     answer = folder.reduce("p.py")
-    last_words = re.split(r"(?<=\w{3})[:.] ", folder.python("p.min.py").stderr.strip().splitlines()[-1] + ": ")
-    assert last_words[0] == answer["failure"]["type"]
-    assert answer["failure"]["message"].startswith(last_words[1])
+    before, after = (folder.python(file).stderr.strip().splitlines()[-1] for file in ("p.py", "p.min.py"))
+    assert re.sub(r"[\d, ]", "", before) == re.sub(r"[\d, ]", "", after)
     assert answer["tokens"]["after"] <= min(60, answer["tokens"]["before"])

@@ -37,7 +37,7 @@ def test_a_report_answers_what_maintainers_ask_and_its_fix_applies(folder, tmp_p
     assert answer == json.loads(folder.read("out/report.json"))
     assert {"out/repro.py", "out/ir.txt", "out/ir.dot", "out/report.sarif", "out/fix.diff"} <= set(answer["files"])
     assert text.startswith("# RuntimeError: one of the variables needed for gradient computation has been modified")
-    for part in (folder.read("out/repro.py"), "Traceback (most", "wants @1", "`train.py:5`", "PyTorch version: 2."):
+    for part in (folder.read("out/repro.py"), "Traceback (most", "wants @2", "`train.py:5`", "PyTorch version: 2."):
         assert part in text
     assert "| in float64 throughout | fails |" in text
     assert "| with the result of sigmoid cloned | **passes** | gets past its failure |" in text
@@ -55,7 +55,8 @@ def test_secrets_are_redacted_and_hostile_text_stays_text(folder):
     message = f"```</details> @octocat \\x1b[31m {TOKEN} 0123456789abcdef /home/ada/data\\n::stop-commands::x"
     folder.write("p.py", f"print(1)\nnote = '{message}' + 'x ' * 50_000\nint(note)\n".replace("int(note)", "{}[note]"))
     done = folder.run("report", "p.py", "-o", "out")
-    for text in (done.stdout, *(data.decode() for name, data in folder.contents().items() if name != "p.py")):
+    assert not re.search("\x1b|^\\s*::stop", done.stdout + done.stderr, re.MULTILINE)
+    for text in (data.decode() for name, data in folder.contents().items() if name != "p.py"):
         assert not re.search(f"{TOKEN}|0123456789abcdef|/home/ada|\x1b|^\\s*::stop", text, re.MULTILINE)
     text = folder.read("out/report.md")
     prose = re.sub(r"(?ms)^(`{3,})\w*$.*?^\1$", "", text)

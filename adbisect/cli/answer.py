@@ -1,5 +1,6 @@
 """What `reduce` shows at the end: the reproducer, the user's lines behind it, and what makes it pass."""
 
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -56,7 +57,10 @@ def show_report(console: Console, written: Written, folder: Path) -> None:
 
 def _show_origins(console: Console, job: Job, reduction: Reduction) -> None:
     project, suspect = job.project, reduction.suspect
-    places = sorted({*reduction.origins[:MOST_ORIGINS], *([suspect] if suspect else [])})
+    origins = [
+        place for place in reduction.origins if not re.match(r"\s*(import|from|class|def) ", project.line(place))
+    ]
+    places = sorted({*origins[:MOST_ORIGINS], *([suspect] if suspect else [])})
     if not places:
         return
     console.print(styled(("\nFrom your lines:", "bold")))
@@ -67,5 +71,5 @@ def _show_origins(console: Console, job: Job, reduction: Reduction) -> None:
             console.print(styled(("> ", "bold red"), (label, "red"), "  ", (code, "bold")))
         else:
             console.print(styled("  ", (label, "dim"), "  ", code))
-    if len(reduction.origins) > MOST_ORIGINS:
-        console.print(styled((f"  and {len(reduction.origins) - MOST_ORIGINS} more, named in the file", "dim")))
+    if len(origins) > MOST_ORIGINS:
+        console.print(styled((f"  and {len(origins) - MOST_ORIGINS} more, named in the file", "dim")))

@@ -97,7 +97,7 @@ class Tracer(engine.Listener):
             supports_higher_order_operators = True
 
             def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                if types and any(kind is not Tensor for kind in types):
+                if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
                     return NotImplemented  # the subclass runs first, and its plain operators come back here
                 if tracer.busy or func is _DETACH or not hasattr(func, "is_view"):
                     return func(*args, **(kwargs or {}))

@@ -66,17 +66,18 @@ class Finisher:
         if trial is None:
             return None
         failed = runs = 1
-        if unseeded := trial.last("unseeded") or standard.tries > 1:
-            failed, runs = self._rate(program)
-            if failed < runs and unseeded is not True and _SEEDING.keys() & unseeded:
+        unseeded = trial.last("unseeded", [])
+        if unseeded or standard.tries > 1:
+            failed, runs = self._rate(program, trial)
+            if failed < runs and _SEEDING.keys() & unseeded:
                 if text:
                     return None
                 program = _seeded(program, unseeded, standard.run["seed"])
-                failed, runs = self._rate(program)
+                failed, runs = self._rate(program, trial)
         tries = standard.tries if failed < runs else 1
         texts = {file: self.clean(text) for file, text in render(program, self._label).items()}
         entry = program.launch.entry
-        texts[entry] = self.clean(self._header(trial, tries)) + (self.clean(text) if text else texts[entry])
+        texts[entry] = self._header(trial, tries) + (self.clean(text) if text else texts[entry])
         cold = replace(self._request(program, fresh=True, seed=None, all_threads=True), files=texts, memory=None)
         if self.baseline.failure.kind != "hang":
             cold = replace(cold, timeout=(cold.timeout or 0) + 120)
@@ -95,16 +96,18 @@ class Finisher:
 
     def _shows(self, program: Program, outcome: Outcome, placed: bool = True) -> bool:
         standard = replace(self.standard, same_values=False)
-        if not placed:  # formatting has moved the lines
-            standard = replace(standard, sites=frozenset(), cause_sites=frozenset())
+        if not placed:  # formatting has moved the lines, and cleaning may have changed the message
+            failure = standard.failure and replace(standard.failure, message=self.clean(standard.failure.message))
+            found = outcome.failure and replace(outcome.failure, message=self.clean(outcome.failure.message))
+            standard = replace(standard, failure=failure, sites=frozenset(), cause_sites=frozenset())
+            outcome = replace(outcome, failure=found)
         return standard.shows_failure(program, outcome) and bool(
             standard.failure or standard.shows_cause(program, outcome)
         )
 
-    def _rate(self, program: Program) -> tuple[int, int]:
-        requests = [
-            self._request(program, seed=1000 + seed) for seed in range(OTHER_SEEDS * min(self.standard.tries, 3))
-        ]
+    def _rate(self, program: Program, trial: Outcome) -> tuple[int, int]:
+        count = (OTHER_SEEDS if trial.seconds < 2 else 2) * min(self.standard.tries, 3)
+        requests = [self._request(program, seed=1000 + seed) for seed in range(count)]
         outcomes = self.job.runner.run_all(requests, self.job.options.jobs)
         return sum(self._shows(program, outcome) for outcome in outcomes), len(outcomes)
 
@@ -121,11 +124,13 @@ class Finisher:
             story = f"{verb} {failure.where}."
         is_assertion = failure.condition is not None
         header = Header(
-            failure.type, failure.kind, "" if is_assertion or failure.kind == "finding" else gist(failure.message),
+            failure.type, failure.kind, "" if is_assertion or failure.kind == "finding" else gist(self.clean(failure.message)),
             failure.phase, failure.pullback, is_assertion, options.match, options.target,
             self.standard.run["timeout"] if failure.kind == "hang" else None, tries,
         )  # fmt: skip
-        return "\n".join([comment(failure.title, most_lines=2), comment(story + versions), header.line(), ""])
+        return "\n".join(
+            [comment(self.clean(failure.title), most_lines=2), comment(story + versions), header.line(), ""]
+        )
 
 
 def _seeded(program: Program, generators: list[str], seed: int) -> Program:

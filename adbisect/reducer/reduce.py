@@ -165,7 +165,7 @@ class _Reducer:
             job.runner.cancel(recorder)
         if gate and gate.best.flat:
             self._through_transcript(gate)
-        if not gate or not gate.best.flat or gate.best.tokens > GOOD_ENOUGH:
+        if not gate or not gate.best.flat or gate.best.tokens > min(GOOD_ENOUGH, 0.8 * job.start_tokens):
             self._through_source(gate if gate and not gate.best.flat else None, may_lower and not routes.found)
 
     def _through_transcript(self, gate: Gate) -> None:

@@ -36,7 +36,7 @@ def sites_of(program: Program, place: Place | None) -> frozenset[Place]:
 
 def standing_alone(program: Program, project: Project, data: Iterable[str], entry: str) -> Program:
     """The same program in a folder of its own, started as `entry` with no arguments."""
-    launch = project.launch
+    launch = program.launch
     home = PurePosixPath(launch.entry).parent if launch.kind == "script" else PurePosixPath()
     if not all(PurePosixPath(file).is_relative_to(home) for file in program.trees):
         home = PurePosixPath()

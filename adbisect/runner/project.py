@@ -193,7 +193,7 @@ def _scanned(project: Project, files: list[str]) -> Project:
             files += [found for found in local if found not in files][: max(0, MOST_SCANNED_FILES - len(files))]
             if not local and not level:
                 project.libraries.append(module)
-        if re.search(r"\b(optim|compile|checkpoint|func|vmap|Trainer)\b", project.text(file)):
+        if re.search(r"\b(optim|compile|checkpoint|func|vmap|Trainer|DistributedDataParallel)\b", project.text(file)):
             project.libraries.append("torch._dynamo")  # torch imports it on first use, which takes seconds
     project.libraries = list(dict.fromkeys(project.libraries))
     return project

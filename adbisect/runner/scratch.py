@@ -9,11 +9,15 @@ import tempfile
 from pathlib import Path
 
 _NAME = re.compile(r"adbisect-(\d+)-\w{8}")
+# A socket's path holds about 100 bytes, and a DataLoader hangs if its own, below a run's folder, does not fit.
+LONGEST_PARENT = 32
 _MARK = "made-by-adbisect"
 
 
 def create() -> Path:
     parent = Path(tempfile.gettempdir()).resolve()
+    if len(os.fsencode(parent)) > LONGEST_PARENT and os.name == "posix" and os.access("/tmp", os.W_OK):
+        parent = Path("/tmp").resolve()
     for folder in parent.glob("adbisect-*"):
         owner = _NAME.fullmatch(folder.name)
         if owner and os.path.exists(folder / _MARK) and not _alive(int(owner[1])):

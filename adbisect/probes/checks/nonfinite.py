@@ -228,5 +228,6 @@ def _story(op: Op, output: Tensor, is_nan: bool, given: bool, written: set[int])
     cause = " and ".join(f"exactly {value}" if value in (-1, 0, 1) else f"{value:.6g}" for value in values)
     at_pole = op.signature.name.rstrip("_") in _HAVE_POLES and any(_has_zero(each) for each in op.inputs[-1:])
     overflow = not is_nan and not at_pole
-    result = f"overflows {dtype_name(output.dtype)}" if overflow else f"gives {output[index].item()}"
+    value = "an infinity" if op.built_in and not is_nan else output[index].item()  # its sign may yet change
+    result = f"overflows {dtype_name(output.dtype)}" if overflow else f"gives {value}"
     return f"{result}{where}" + f", from {cause}" * bool(cause), overflow

@@ -64,6 +64,10 @@ class Uninit(Check):
             or (name in _SCALED_BY_BETA and op.argument("beta") == 0)
         ):
             ignored.append(signature.parameters[0])
+        if signature.name == "convolution_backward":  # torch.nn.grad hands it blanks, for their shapes alone
+            ignored += [name for name, wanted in zip(("weight", "input"), op.argument("output_mask")) if not wanted]
+        if name.startswith("rrelu_with_noise"):  # it fills its noise, or leaves it alone
+            ignored.append("noise")
         if signature.name == "_foreach_copy_":
             ignored.append("src")
         masks = {
