@@ -1,10 +1,13 @@
 """Replaces attributes of torch for a while."""
 
 import functools
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
+_NEVER_PATCHED = ("torch.", "functorch", "adbisect", "numpy", "sympy", "mpmath")
 
 
 class Patches:
@@ -12,8 +15,17 @@ class Patches:
         self._undo: list[tuple[Any, str, Any]] = []
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.append((owner, name, vars(owner).get(name, _ABSENT)))
-        setattr(owner, name, value)
+        """Also in the libraries that were preloaded, and so had already taken the original with `from ... import`."""
+        original = vars(owner).get(name, _ABSENT)
+        importers = self._libraries if isinstance(owner, ModuleType) and owner.__name__.startswith("torch") else []
+        for holder in [owner, *(each for each in importers if each is not owner and vars(each).get(name) is original)]:
+            self._undo.append((holder, name, original))
+            setattr(holder, name, value)
+
+    @functools.cached_property
+    def _libraries(self) -> list[ModuleType]:
+        others = [module for name, module in list(sys.modules.items()) if not f"{name}.".startswith(_NEVER_PATCHED)]
+        return [module for module in others if type(module) is ModuleType]
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """From now on a call goes to `around(original, *args, **kwargs)`. What this torch lacks is skipped."""

@@ -92,7 +92,9 @@ def _for_cause(cause: Finding) -> Iterator[Remedy]:
         yield Remedy("finite_results", f"with the non-finite results of {what} set to zero", cause.operator)
     elif cause.kind == "gradient":
         yield _plain_function(cause.operator)
-    elif cause.kind == "detached" and cause.operator:
+    elif cause.kind == "detached" and cause.operator == "function":
+        yield Remedy("no_checkpoint", "without checkpointing")
+    elif cause.kind == "detached" and cause.operator not in ("", "freeze"):
         yield Remedy("stay_connected", f"when the result of {cause.operator} stays in the graph", cause.operator)
     elif cause.kind == "inplace" and cause.library and "optim" in cause.library.file:
         yield Remedy("no_step", "without the optimizer's step before this backward pass")

@@ -20,7 +20,7 @@ from adbisect.probes import engine, private
 from adbisect.probes.checks.base import Check, Collector, describe, inspected_values
 from adbisect.probes.memory import memory_of
 from adbisect.probes.operators import Op, Site, tensors_in
-from adbisect.probes.tracer import Tracer
+from adbisect.probes.tracer import FunctionCall, Tracer
 
 WALKS_FOR_EACH_LINE = 8
 MOST_CUTS = 16
@@ -30,7 +30,13 @@ _LOGGING = re.compile(
 _WORDS = {
     "_local_scalar_dense": ("item", "item() or float()"), "detach": ("detach", "detach()"), "data": ("data", ".data"),
     "tolist": ("tolist", "tolist()"), "_to_copy": ("to", "a cast to integers"), "rebuilt": ("tensor", "torch.tensor()"),
+    "freeze": ("freeze", "freezing these parameters"),
+    "function": ("function", "a reentrant checkpoint or custom Function with no argument that requires grad"),
 }  # fmt: skip
+_FIXES = {
+    "freeze": "leave a parameter that the loss depends on trainable",
+    "function": "pass use_reentrant=False, or make an input require grad",
+}
 _NO_CUTS: frozenset["Cut"] = frozenset()
 
 
@@ -61,7 +67,10 @@ class Detached(Check):
         self.used: set[int] = set()  # the leaves that took part in something since the last backward pass
         self.time = 0
         self.names: dict[int, str] = {}
+        self.captured = False  # the running custom Function used a tensor that requires grad
         tracer.patches.wrap(torch, "tensor", self._rebuilt)
+        for method in ("requires_grad_", "__setattr__"):
+            tracer.patches.wrap(torch.nn.Parameter, method, self._may_freeze)
 
     @property
     def _in_plain_forward(self) -> bool:
@@ -80,6 +89,7 @@ class Detached(Check):
         for tensor in op.inputs:
             if tensor.requires_grad and tensor.is_leaf:
                 self.used.add(private.identity_of(tensor))
+                self.captured = True
             if (cuts := memory_of(tensor).cuts) and (cuts[1] is None or not tensor.requires_grad):
                 carried = carried | cuts[0] if carried else cuts[0]
         if signature.name == "_local_scalar_dense":
@@ -124,6 +134,23 @@ class Detached(Check):
         if tracked and not self.tracer.busy and self._in_plain_forward:
             memory_of(result).cuts = (frozenset([self._cut(self.tracer.site("rebuilt"), tracked)]), None)
         return result
+
+    def _may_freeze(self, method: Any, parameter: Tensor, *args: Any, **kwargs: Any) -> Any:
+        before, result = parameter.requires_grad, method(parameter, *args, **kwargs)
+        if before and not parameter.requires_grad and not self.tracer.busy:
+            memory_of(parameter).cuts = (frozenset([self._cut(self.tracer.site("freeze"), [])]), "shared")
+        return result
+
+    def function_begins(self, call: FunctionCall) -> None:
+        self.captured = False
+
+    def function_ends(self, call: FunctionCall) -> None:
+        """A Function's result requires grad only if an argument does, whatever parameters it used inside."""
+        untracked = not any(tensor.requires_grad for tensor in tensors_in(call.args))
+        if self.captured and untracked and call.tracks_gradients and self._in_plain_forward:
+            cut = self._cut(call.site._replace(operator="function"), [])
+            for tensor in tensors_in((call.result,)):
+                memory_of(tensor).cuts = (frozenset([cut]), None)
 
     def _cut(self, site: Site, tensors: list[Tensor]) -> Cut:
         cut = self.cuts.get(site) or self.cuts.setdefault(
@@ -269,7 +296,7 @@ class Detached(Check):
         elif operator in ("item", "detach", "data", "tolist", "tensor"):
             fix = "keep the value a tensor of the graph; use torch.stack for lists, and torch's functions for numpy's"
         else:
-            fix = f"{operator} has no gradient; use a smooth stand-in, such as softmax for argmax"
+            fix = _FIXES.get(operator, f"{operator} has no gradient; use a smooth stand-in, such as softmax for argmax")
         message = f"{words} cuts the graph, so {consequence}"
         self.found(cut.site, "forward", message, fix, operator=operator, clues=[clue], explains_failure=explains)
 
