@@ -93,7 +93,6 @@ def test_transforms_wrap_plain_tensors():
 
 def test_ambient_state_can_be_read():
     assert not private.dual_level_is_open()
-    assert not private.saved_tensor_hooks_are_set()
     with torch.autograd.forward_ad.dual_level(), torch.autograd.graph.save_on_cpu():
         assert private.dual_level_is_open()
         assert private.saved_tensor_hooks_are_set()

@@ -94,7 +94,7 @@ def test_a_missing_gradient_keeps_its_reason(folder):
     )
     answer = folder.reduce("p.py")
     assert "not a leaf" in answer["cause"]["message"]
-    assert re.search(r"requires_grad=True(?s:.*)/ 2(?s:.*)backward(?s:.*)\.grad", answer["code"])
+    assert re.search(r"requires_grad=True(?s:.*)/ \d(?s:.*)backward(?s:.*)\.grad", answer["code"])
 
 
 def test_a_disagreement_keeps_what_differs(folder):

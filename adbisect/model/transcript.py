@@ -3,6 +3,8 @@
 Each value is assigned once. Its name is a hint and a number, `scores__12`; the number goes when the result is written.
 """
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -42,7 +44,7 @@ class Statement:
     role: Literal["value", "part", "input", "effect", "setting", "assertion", "definition"] = "value"
     place: Place | None = None
     blocks: tuple[Block, ...] = ()
-    body: list["Statement"] = field(default_factory=list)
+    body: list[Statement] = field(default_factory=list)
     raised: bool = False
     backward_passes: int = 0  # how many had ended before it
 

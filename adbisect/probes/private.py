@@ -28,6 +28,8 @@ TRANSFORM_LEVELS = {
 }
 FUNCTION_CONTEXT: Any = function.BackwardCFunction
 FUNCTION_BASE: Any = function._SingleLevelFunction
+# From torch 2.14, Function.apply is native and no longer goes through its base class.
+APPLY_IS_NATIVE = not isinstance(vars(function.Function)["apply"], classmethod)
 SAVED_TENSORS = _C._FunctionBase.saved_tensors
 TENSOR_DATA = _C.TensorBase.data
 
@@ -131,5 +133,6 @@ def saved_operands(node: Node) -> list[Tensor]:
 
 
 def saved_tensor_hooks_are_set() -> bool:
+    """Older releases cannot tell, and then the answer is yes."""
     top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
     return top is None or top(True) is not None

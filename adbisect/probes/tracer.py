@@ -253,6 +253,8 @@ class Tracer(engine.Listener):
         patches = self.patches
         engine.listen(patches, self)
         patches.wrap_classmethod(private.FUNCTION_BASE, "apply", self._apply)
+        if private.APPLY_IS_NATIVE:
+            patches.wrap_classmethod(torch.autograd.Function, "apply", self._apply_outside_transforms)
         for name in ("apply", "apply_boxed"):
             patches.wrap(private.FUNCTION_CONTEXT, name, self._backward)
         for how in ("detach", "numpy", "tolist"):
@@ -276,6 +278,9 @@ class Tracer(engine.Listener):
         site = self.site(cls.__name__)
         call = FunctionCall(cls, args, site, self._ledger.expect(site), tracks_gradients=torch.is_grad_enabled())
         return self._within(call, partial(apply, cls, *args, **kwargs))
+
+    def _apply_outside_transforms(self, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        return apply(*args, **kwargs) if self.transforms else self._apply(apply, *args, **kwargs)
 
     def _backward(self, backward: Any, ctx: Any, *gradients: Any) -> Any:
         if self.busy:

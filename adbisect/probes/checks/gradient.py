@@ -54,6 +54,8 @@ class Gradient(Check):
         if call.is_backward:
             if call.call in self.samples:
                 self.samples[call.call].differentiated = True
+            elif call.site.operator != call.function.__name__ and not call.function.__module__.startswith("torch."):
+                self.tracer.note(f"{call.function.__name__} was not tested: its forward ran unseen.")
             return
         tensors = [arg for arg in call.args if isinstance(arg, Tensor)]
         key = (call.function.__name__, call.site.place)

@@ -32,7 +32,8 @@ def differentiate(
     """With respect to every leaf that the result depends on. No .grad is touched. Returns notes for the reader."""
     if builder:
         _declare(builder, function, args, kwargs)
-    outputs = function(*args, **kwargs)
+    custom = _custom_function(function)  # its `apply` may have been looked up before the tracer was in place
+    outputs = (custom.apply if custom else function)(*args, **kwargs)
     generator = torch.Generator().manual_seed(0)
     for level in range(1, order + 1):
         roots = [each for each in private.leaves(outputs) if isinstance(each, Tensor) and each.requires_grad]
@@ -71,12 +72,15 @@ def _declare(builder: Builder, function: Any, args: Sequence[Any], kwargs: Mappi
                 builder.arguments.append(builder.declare(tensor, name if tensor is value else f"{name}[{index}]").id)
 
 
+def _custom_function(function: Any) -> Any:
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
+
+
 def parameter_names(function: Any, required: bool = False) -> list[str]:
     """The positional ones; none where Python cannot tell."""
-    owner = getattr(function, "__self__", None)
-    is_custom = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     try:
-        parameters = inspect.signature(getattr(owner if is_custom else function, "forward", function)).parameters
+        parameters = inspect.signature(getattr(_custom_function(function) or function, "forward", function)).parameters
     except (TypeError, ValueError):
         return []
     return [
