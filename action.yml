@@ -1,0 +1,44 @@
+name: adbisect
+description: Reduce a failing PyTorch program and write its bug report
+inputs:
+  program:
+    description: A script, a notebook or a pytest node id
+    required: true
+  args:
+    description: The program's own arguments, separated by spaces
+    default: ""
+  output:
+    description: The report's folder, which is also the artifact's name
+    default: adbisect-report
+  time-limit:
+    description: Seconds for the whole job
+    default: "300"
+outputs:
+  fingerprint:
+    description: Names the failure; empty if the program does not fail
+    value: ${{ steps.report.outputs.fingerprint }}
+runs:
+  using: composite
+  steps:
+    - shell: bash
+      run: python -m pip install --quiet "$GITHUB_ACTION_PATH"
+    - id: report
+      shell: bash
+      env:
+        PROGRAM: ${{ inputs.program }}
+        ARGS: ${{ inputs.args }}
+        OUTPUT: ${{ inputs.output }}
+        TIME_LIMIT: ${{ inputs.time-limit }}
+      run: |
+        read -ra args <<< "$ARGS"
+        status=0
+        python -m adbisect report "$PROGRAM" -o "$OUTPUT" --time-limit "$TIME_LIMIT" -- "${args[@]}" || status=$?
+        if [ "$status" -eq 1 ]; then exit 0; fi  # the program does not fail
+        if [ "$status" -ne 0 ]; then exit "$status"; fi
+        python -c 'import json, sys; print("fingerprint=" + json.load(sys.stdin)["fingerprint"])' \
+          < "$OUTPUT/report.json" >> "$GITHUB_OUTPUT"
+    - if: steps.report.outputs.fingerprint != ''
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.output }}
+        path: ${{ inputs.output }}

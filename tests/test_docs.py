@@ -1,0 +1,47 @@
+"""The manual's examples run, and print what it says."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(page for page in (ROOT / "docs").glob("*.md") if "example" not in page.name)]
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.stem}{number}")
+        for page in PAGES
+        for number, block in enumerate(re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text()))
+    ]
+
+
+@pytest.mark.parametrize("block", blocks("console"))
+def test_commands(folder, block):
+    shutil.copytree(ROOT / "samples", folder.path / "samples")
+    for example in block.split("$ ")[1:]:
+        command, *shown = example.splitlines()
+        done = folder.python("-m", *shlex.split(command))
+        assert done.returncode in (0, 1), done.stderr
+        assert [line for line in shown if line != "..." and line not in done.stdout.splitlines()] == []
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python(folder, block):
+    done = folder.python(folder.write("example.py", block))
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    targets = re.findall(r"\]\(([^):#]+)\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_shell_completion(folder):
+    assert "complete -o nosort" in folder.run("completion", "bash").stdout
+    folder.environment |= {"_ADBISECT_COMPLETE": "bash_complete", "COMP_WORDS": "adbisect re", "COMP_CWORD": "1"}
+    assert folder.run().stdout.split() == ["plain,reduce", "plain,report"]
