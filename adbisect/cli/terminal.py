@@ -4,6 +4,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Iterator
+from textwrap import shorten
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -59,7 +60,7 @@ class Progress(Observer):
     def keeps(self, failure: Failure) -> None:
         self.failure = failure
         if not self.live:
-            self.console.print(styled(f"Keeping {failure.title[:200]} ({failure.where})"))
+            self.console.print(styled(f"Keeping {shorten(failure.title, 200, placeholder=' ...')} ({failure.where})"))
 
     def progress(self, stage: str, tokens: int, start: int, runs: int) -> None:
         now = time.monotonic()

@@ -28,13 +28,19 @@ def verify(reproducer: Path, pythons: tuple[str, ...], output_format: str, **giv
         options.print_json({"results": [vars(verdict) for verdict in verdicts]})
         sys.exit(verifier.exit_status(verdicts))
 
+    unexpected = ("fails another way", "broken environment")
     rows = [("interpreter", "Python", "torch", "outcome")] + [
-        (name, each.python or "?", each.torch or "?", each.result + f": {each.detail[:160]}" * bool(each.detail))
+        (
+            name,
+            each.python or "?",
+            each.torch or "?",
+            each.result + f": {each.detail[:160]}" * (each.result in unexpected),
+        )
         for name, each in zip(pythons or ["this one"], verdicts)
     ]
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    telling = [(name, each) for name, each in zip(pythons, verdicts) if verifier.STATUS[each.result] != 125]
+    telling = [(name, each) for name, each in zip(pythons, verdicts) if each.result not in unexpected]
     for (name, before), (other, after) in pairwise(telling):
         if before.result != after.result:
             lines.append(f"\nThe outcome changes between torch {before.torch} and {after.torch}. To see what differs:")

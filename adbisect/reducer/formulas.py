@@ -57,7 +57,7 @@ def _names_of(node: ast.stmt) -> set[str]:
 
 def pin_transcript(program: Program, knowledge: Knowledge) -> Program:
     flow, cause = Flow(program, knowledge.facts), knowledge.cause
-    pinned = _fills_with_nan(program, knowledge)
+    pinned = [*_fills_with_nan(program, knowledge), *guards(flow, knowledge)]
     if cause and cause.kind == "gradient":
         for node in flow.statements:
             inside = list(syntax.statements(node)) if isinstance(node, ast.ClassDef) else []
@@ -72,6 +72,17 @@ def pin_transcript(program: Program, knowledge: Knowledge) -> Program:
     elif knowledge.failure.is_disagreement:
         pinned += _differing(flow)
     return _pinned(program, pinned)
+
+
+def guards(flow: Flow, knowledge: Knowledge) -> list[ast.stmt]:
+    """Clamps on the line that makes a NaN. That they do not prevent it is the user's bug."""
+    cause = knowledge.cause
+    on_line = [node for node in flow.statements if cause and cause.place in syntax.marks(node).origins]
+    if not cause or cause.kind != "nonfinite":
+        return []
+    feeding = {name for node in on_line for name in flow.reads(node)}
+    clamps = [node for node in on_line if re.fullmatch(r"cl(amp|ip).*", syntax.callee(getattr(node, "value", node)))]
+    return [node for node in clamps if syntax.target_of(node) in feeding][-1:]
 
 
 def _misshapen(flow: Flow, function: str, index: int) -> list[ast.stmt]:

@@ -10,6 +10,7 @@ from adbisect.model.places import Place
 from adbisect.model.transcript import VARIABLE, Statement, Transcript
 from adbisect.reducer import syntax
 from adbisect.reducer.flow import Flow, assignment, with_tree
+from adbisect.reducer.formulas import guards
 from adbisect.reducer.leaves import Leaf
 from adbisect.reducer.passes.callbacks import failing_callbacks, isolated
 from adbisect.reducer.passes.fresh_leaves import cuts_at
@@ -92,6 +93,7 @@ class Slicer:
             word = re.sub(r"Backward\d*$|_", "", cause.operator).lower()
             at_line = [node for node in blamed if cause.place in syntax.marks(node).origins]
             blamed = [node for node in at_line if word in _describe(flow, node)] or at_line
+            blamed += guards(flow, self.knowledge)
         elif failure.pullback:
             made = {name for name, _, facts in flow.computed() if facts.node == failure.pullback}
             blamed = [node for node in blamed if syntax.target_of(node) in made]

@@ -1,6 +1,7 @@
 """Answers, after a reduction, what maintainers would ask next. What there is no time for is left out, and said."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,7 +70,9 @@ def gather(job: Job, reduction: Reduction, written: Path) -> Report:
         request = Request(Launch("torch.utils.collect_env", "module"), timeout=SECONDS_FOR_VERSIONS)
         output = job.runner.run(request).output
         if "PyTorch version" in output:
-            report.environment = output[output.index("PyTorch version") :].strip()
+            report.environment = re.sub(
+                r"(?m)^Vulnerability .*\n", "", output[output.index("PyTorch version") :]
+            ).strip()
     with part("further twins"):
         report.twins = contrasts(job, reduction)
     with part("the search for a fix"):
