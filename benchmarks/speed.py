@@ -57,7 +57,8 @@ def program(layers, steps):
     body.insert(layers // 2, "    x = x.sigmoid()\n    if broken:\n        x += 1")
     return "\n".join([
         f"import torch\nlayers = [torch.nn.Linear(8, 8) for _ in range({layers})]\ndef model(x, broken):", *body,
-        f"    return x\nfor step in range({steps}):\n    model(torch.randn(4, 8), step == {steps - 1}).mean().backward()",
+        f"    return x\nfor step in range({steps}):",
+        f"    model(torch.randn(4, 8), step == {steps - 1}).mean().backward()",
     ])  # fmt: skip
 
 

@@ -170,8 +170,8 @@ def test_a_failure_inside_unittest_main_needs_no_runner(folder):
 
 @pytest.mark.parametrize("handler", ["traceback.print_exc()", "print('oops', error)"])
 def test_a_caught_exception_is_the_failure(folder, handler):
-    source = f"import sys, traceback\ntry:\n    x = 5\n    {{}}[x]\nexcept Exception as error:\n    {handler}\n    sys.exit(3)"
-    folder.write("caught.py", source)
+    start = "import sys, traceback\ntry:\n    x = 5\n    {}[x]\nexcept Exception as error:"
+    folder.write("caught.py", f"{start}\n    {handler}\n    sys.exit(3)")
     answer = folder.reduce("caught.py")
     assert answer["failure"]["type"] == "KeyError"
     assert "try" not in answer["code"]

@@ -203,7 +203,8 @@ if __name__ == "__main__":
     ("start", "command"),
     [
         (
-            "os.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT='29731'); torch.multiprocessing.spawn(train, (2,), nprocs=2)",
+            "os.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT='29731'); "
+            "torch.multiprocessing.spawn(train, (2,), nprocs=2)",
             ["p.py"],
         ),
         ("train(int(os.environ['RANK']), 2)", ["-m", "torch.distributed.run", "--", "--nproc-per-node=2", "p.py"]),
@@ -228,7 +229,7 @@ def test_a_gpu_program_is_tried_on_the_cpu_first():
 
 STEPS = [
     "x = x.tanh()", "x = nn.Linear(6, 6)(x)", "x = x + x.sin()", "x = F.layer_norm(x, [6])", "print(x.mean().item())",
-    "x = torch.cat(x.chunk(2, 1)[::-1], 1)", "for _ in range(2):\n    x = x * 0.9", "x = (lambda y: y @ y.T @ y)(x) / 9",
+    "x = torch.cat(x.chunk(2, 1)[::-1], 1)", "for _ in range(2):\n    x = x * 0.9", "x = (lambda y: y * y)(x) / 9",
 ]  # fmt: skip
 FAULTS = [
     ("x = x.exp()\nx += 1", "x.sum().backward()"),

@@ -160,6 +160,6 @@ def test_the_plugin_loads_nothing_when_it_is_off(folder):
     allowed = {"adbisect", "adbisect.report", "adbisect.report.plugin"}
     folder.write(
         "test_it.py",
-        f"import sys\ndef test():\n    assert {{m for m in sys.modules if m.startswith(('adbisect', 'torch'))}} == {allowed}",
+        f"import sys\ndef test():\n    assert {{m for m in sys.modules if m[:5] in ('adbis', 'torch')}} == {allowed}",
     )
     assert folder.python("-m", "pytest").returncode == 0

@@ -132,10 +132,10 @@ def test_a_runaway_candidate_is_ended(folder, runaway):
         from adbisect.runner.client import Runner, Settings
         from adbisect.runner.request import Launch, Request
         text = open("p.py").read().replace("go = 0", "")
-        with Runner(Settings(), Launch("p.py")) as runner:
-            request = Request(Launch("p.py"), {{"p.py": text}}, timeout={1 if runaway == "pass" else 30}, memory=1 << 29)
+        with Runner(Settings(), launch := Launch("p.py")) as runner:
+            request = Request(launch, {{"p.py": text}}, timeout={1 if runaway == "pass" else 30}, memory=1 << 29)
             outcome = runner.run(request)
-            print(outcome.ended_for or outcome.failure.type, runner.run(Request(Launch("p.py"), {{"p.py": ""}})).failure)
+            print(outcome.ended_for or outcome.failure.type, runner.run(Request(launch, {{"p.py": ""}})).failure)
         """
     limit, next_run = folder.python(folder.write("drive.py", script)).stdout.split()
     expected = {

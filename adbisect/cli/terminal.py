@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from textwrap import shorten
 
-from rich.console import Console, Group
+from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -78,7 +78,8 @@ class Progress(Observer):
         if self.failure:
             table.add_row("keeping", styled((self.failure.title, "red")))
             table.add_row("", self.failure.where)
-        table.add_row("size", Group(ProgressBar(start or 1, tokens, width=40), styled(f" {size}")))
+        table.add_row("size", size)
+        table.add_row("", ProgressBar(start or 1, tokens, width=40))
         table.add_row("speed", speed)
         table.add_row("now", stage)
         self.live.update(table, refresh=True)

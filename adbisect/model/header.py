@@ -57,10 +57,6 @@ def comment(text: str, most_lines: int = 3) -> str:
     return "\n".join(f"# {line}" for line in textwrap.wrap(safe, 116, max_lines=most_lines, placeholder=" ..."))
 
 
-def is_reproducer(text: str) -> bool:
-    return bool(_LINE.search(text))
-
-
 def read_header(text: str, name: str) -> Header:
     found = _LINE.search(text)
     if not found:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from adbisect.model.places import Place
 from adbisect.probes import engine, private
 from adbisect.probes.bytecode import return_line
-from adbisect.probes.tracer import Observer, Tracer
+from adbisect.probes.observer import Observer
+from adbisect.probes.tracer import Tracer
 
 
 class Blame(Observer):

@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -17,52 +16,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from adbisect.model.failure import Failure
 from adbisect.model.places import PACKAGE, Place, UserCode, library_name
 from adbisect.probes import engine, memory, private
 from adbisect.probes.ledger import Ledger
+from adbisect.probes.observer import FunctionCall, Observer
 from adbisect.probes.operators import Op, Site, signature_of, tensors_in
 from adbisect.probes.patches import Patches
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS, _ENGINE, _OF_TORCH, _OF_LIBRARY, _OF_USER = range(5)
 _DETACH = torch.ops.aten.detach.default
-
-
-@dataclass(eq=False)
-class FunctionCall:
-    """A custom Function's forward or backward, while it runs."""
-
-    function: Any
-    args: tuple[Any, ...]
-    site: Site
-    call: int
-    is_backward: bool = False
-    tracks_gradients: bool = True
-    result: Any = None
-
-
-class Observer(engine.Listener):
-    """Each method does nothing until it is overridden. What an observer computes is not traced."""
-
-    def before(self, op: Op) -> None: ...
-
-    def after(self, op: Op) -> None: ...
-
-    def failed(self, op: Op, error: Exception) -> None: ...
-
-    def escapes(self, tensor: Tensor, how: str, result: Any) -> None:
-        """A value leaves the graph or torch, by detach, data, numpy or tolist; or with from_numpy, enters it."""
-
-    def function_begins(self, call: FunctionCall) -> None: ...
-
-    def function_ends(self, call: FunctionCall) -> None: ...
-
-    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None: ...
-
-    def program_fails(self, error: BaseException, failure: Failure) -> None: ...
-
-    def finish(self) -> None: ...
 
 
 class Tracer(engine.Listener):

@@ -123,9 +123,9 @@ class Finisher:
             verb = {"signal": "Crashes", "hang": "Hangs", "exit": "Exits"}.get(failure.kind, "Raised")
             story = f"{verb} {failure.where}."
         is_assertion = failure.condition is not None
+        message = "" if is_assertion or failure.kind == "finding" else gist(self.clean(failure.message))
         header = Header(
-            failure.type, failure.kind, "" if is_assertion or failure.kind == "finding" else gist(self.clean(failure.message)),
-            failure.phase, failure.pullback, is_assertion, options.match, options.target,
+            failure.type, failure.kind, message, failure.phase, failure.pullback, is_assertion, options.match, options.target,
             self.standard.run["timeout"] if failure.kind == "hang" else None, tries,
         )  # fmt: skip
         return "\n".join(

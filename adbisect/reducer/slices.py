@@ -84,7 +84,7 @@ class Slicer:
             return
         flow = Flow(program, self.facts)
         failure, cause = self.knowledge.failure, self.knowledge.cause
-        blamed = [
+        blamed: list[ast.stmt] = [
             node
             for node in flow.statements
             if isinstance(node, ast.Assign | ast.Expr) and not syntax.marks(node).pinned

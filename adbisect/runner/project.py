@@ -87,7 +87,7 @@ def open_project(program: str, args: Sequence[str] = (), module: bool = False) -
         raise BadInput(f"{name} {problem}; name a script, a notebook or a pytest test, or a module with -m")
     root = cwd if path.is_relative_to(cwd) else path.parent
     main = path.relative_to(root).as_posix()
-    if path.suffix == ".ipynb":
+    if path.suffix.lower() == ".ipynb":
         notebook = read_notebook(_read(path, LARGEST_NOTEBOOK), name)
         launch = Launch(f"{main}.py", "script", tuple(args), str(root), str(path.parent))
         project = Project(launch, main, notebook)

@@ -12,7 +12,8 @@ from adbisect.probes.checks.inplace import Inplace
 from adbisect.probes.checks.nonfinite import Nonfinite
 from adbisect.probes.checks.promotion import Promotion
 from adbisect.probes.checks.uninit import Uninit
-from adbisect.probes.tracer import Observer, Tracer
+from adbisect.probes.observer import Observer
+from adbisect.probes.tracer import Tracer
 from adbisect.runner.session import Session
 
 # Uninit comes before Nonfinite, which must know what is garbage.

@@ -13,8 +13,9 @@ from adbisect.model.assertions import condition_of, references
 from adbisect.model.finding import Finding
 from adbisect.model.places import Place, UserCode
 from adbisect.probes.facts import dtype_name
+from adbisect.probes.observer import Observer
 from adbisect.probes.operators import Site
-from adbisect.probes.tracer import Observer, Tracer
+from adbisect.probes.tracer import Tracer
 from adbisect.runner.describe import failed_assertion, failed_statement, look_up
 
 

@@ -25,8 +25,9 @@ from adbisect.model.places import Place, library_name
 from adbisect.probes.checks.base import Check, Collector
 from adbisect.probes.checks.differences import Untestable, compare
 from adbisect.probes.memory import is_dense
+from adbisect.probes.observer import FunctionCall
 from adbisect.probes.operators import Site
-from adbisect.probes.tracer import FunctionCall, Tracer
+from adbisect.probes.tracer import Tracer
 
 CALLS_FOR_EACH_LINE = 3
 LARGEST_INPUT = 1 << 24

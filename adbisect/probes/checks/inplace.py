@@ -19,8 +19,9 @@ from adbisect.probes import engine, private
 from adbisect.probes.checks.base import Check, Collector
 from adbisect.probes.facts import dtype_name
 from adbisect.probes.memory import Geometry, checksum, is_dense, memory_of
+from adbisect.probes.observer import FunctionCall
 from adbisect.probes.operators import Op, Site, tensors_in
-from adbisect.probes.tracer import FunctionCall, Tracer
+from adbisect.probes.tracer import Tracer
 
 MOST_READERS = 256
 MOST_WATCHED = 8

@@ -13,8 +13,9 @@ from adbisect.probes.listing.context import Context
 from adbisect.probes.listing.steps import Call, Step, export, repeats
 from adbisect.probes.listing.values import Values, constant
 from adbisect.probes.memory import is_dense
+from adbisect.probes.observer import FunctionCall, Observer
 from adbisect.probes.operators import Op, tensors_in
-from adbisect.probes.tracer import FunctionCall, Observer, Tracer
+from adbisect.probes.tracer import Tracer
 
 MOST_OPERATORS = 500_000  # in one step
 LONGEST_LITERAL = 4  # elements

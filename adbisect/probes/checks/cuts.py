@@ -1,0 +1,164 @@
+"""Follows values that were taken out of the graph, to learn which of them reach a loss."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adbisect.probes import engine, private
+from adbisect.probes.checks.base import Check, Collector
+from adbisect.probes.memory import memory_of
+from adbisect.probes.observer import FunctionCall
+from adbisect.probes.operators import Op, Site, tensors_in
+from adbisect.probes.tracer import Tracer
+
+WALKS_FOR_EACH_LINE = 8
+MOST_CUTS = 16
+EXPLICIT = ("_local_scalar_dense", "detach", "data", "tolist", "_to_copy", "rebuilt", "freeze", "function")
+_NO_CUTS: frozenset["Cut"] = frozenset()
+
+
+@dataclass(eq=False)
+class Cut:
+    """One line's way of taking a value out of the graph."""
+
+    site: Site
+    grad_was_off: bool
+    sources: set[int] = field(default_factory=set)  # the leaves upstream, and the tensors cut, by identity
+    walks: int = 0
+    time: int = 0
+    left_torch: bool = False  # as a number or an array, where no taint can follow
+    reached_loss: bool = False
+
+
+class CutTracker(Check):
+    def __init__(self, tracer: Tracer, collector: Collector) -> None:
+        super().__init__(tracer, collector)
+        self.cuts: dict[Site, Cut] = {}
+        self.outside: list[Cut] = []  # those that left torch since the last optimizer step or backward pass
+        self.used: set[int] = set()  # the leaves that took part in something since the last backward pass
+        self.time = 0
+        self.captured = False  # the running custom Function used a tensor that requires grad
+        tracer.patches.wrap(torch, "tensor", self._rebuilt)
+        for method in ("requires_grad_", "__setattr__"):
+            tracer.patches.wrap(torch.nn.Parameter, method, self._may_freeze)
+
+    def written_by_hand(self, tensors: list[Tensor]) -> None:
+        """Hears of writes that neither autograd nor an optimizer makes."""
+
+    @property
+    def _in_plain_forward(self) -> bool:
+        return not (self.tracer.passes or self.tracer.functions or self.tracer.transforms)
+
+    def after(self, op: Op) -> None:
+        if op.phase == "backward" or op.signature.reads_only_shape:
+            return
+        signature = op.signature
+        if signature.written and not op.call:
+            if not self.tracer.optimizing:
+                self.written_by_hand(op.written)
+            if self.tracer.optimizing or any(tensor.requires_grad for tensor in op.written):
+                return
+        carried = _NO_CUTS
+        for tensor in op.inputs:
+            if tensor.requires_grad and tensor.is_leaf:
+                self.used.add(private.identity_of(tensor))
+                self.captured = True
+            if (cuts := memory_of(tensor).cuts) and (cuts[1] is None or not tensor.requires_grad):
+                carried = carried | cuts[0] if carried else cuts[0]
+        if signature.name == "_local_scalar_dense":
+            self._leave(carried)
+        cut_off = [each for each in op.outputs if not (op.call and (each.is_floating_point() or each.is_complex()))]
+        if (cut_off or signature.name == "_local_scalar_dense") and not signature.is_view and self._in_plain_forward:
+            tracked = [tensor for tensor in op.inputs if tensor.requires_grad]
+            # With gradients on, a float result is connected even where no node was seen being made for it.
+            cut_off = [each for each in cut_off if not (torch.is_grad_enabled() and each.is_floating_point())]
+            if tracked and (cut_off or not op.outputs) and not self.tracer.optimizing:
+                cut = self._cut(op.site, tracked)
+                self._leave([cut] * (not op.outputs))
+                for tensor in cut_off:
+                    memory_of(tensor).cuts = (carried | {cut}, None)
+        if carried and not signature.is_view:
+            carried = (
+                carried
+                if len(carried) <= MOST_CUTS
+                else frozenset(sorted(carried, key=lambda cut: cut.time)[-MOST_CUTS:])
+            )
+            for tensor in op.outputs:
+                memory = memory_of(tensor)
+                if memory.cuts is None or signature.written:
+                    memory.cuts = (carried, None)
+
+    def escapes(self, tensor: Tensor, how: str, result: Any) -> None:
+        if not self._in_plain_forward or how == "from_numpy" or self.tracer.optimizing:
+            return
+        memory = memory_of(tensor)
+        if tensor.requires_grad:
+            cut = self._cut(self.tracer.site(how), [tensor])
+            if how == "tolist":
+                self._leave([cut])
+            else:  # the result shares this storage, and differs only in not requiring grad
+                memory.cuts = (frozenset([cut]), "shared")
+        elif how in ("numpy", "tolist") and memory.cuts:
+            self._leave(memory.cuts[0])
+
+    def _rebuilt(self, build: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        result = build(data, *args, **kwargs)
+        tracked = [tensor for tensor in tensors_in((data,)) if tensor.requires_grad]
+        if tracked and not self.tracer.busy and self._in_plain_forward:
+            memory_of(result).cuts = (frozenset([self._cut(self.tracer.site("rebuilt"), tracked)]), None)
+        return result
+
+    def _may_freeze(self, method: Any, parameter: Tensor, *args: Any, **kwargs: Any) -> Any:
+        before, result = parameter.requires_grad, method(parameter, *args, **kwargs)
+        if before and not parameter.requires_grad and not self.tracer.busy:
+            memory_of(parameter).cuts = (frozenset([self._cut(self.tracer.site("freeze"), [])]), "shared")
+        return result
+
+    def function_begins(self, call: FunctionCall) -> None:
+        self.captured = False
+
+    def function_ends(self, call: FunctionCall) -> None:
+        """A Function's result requires grad only if an argument does, whatever parameters it used inside."""
+        untracked = not any(tensor.requires_grad for tensor in tensors_in(call.args))
+        if self.captured and untracked and call.tracks_gradients and self._in_plain_forward:
+            cut = self._cut(call.site._replace(operator="function"), [])
+            for tensor in tensors_in((call.result,)):
+                memory_of(tensor).cuts = (frozenset([cut]), None)
+
+    def _cut(self, site: Site, tensors: list[Tensor]) -> Cut:
+        cut = self.cuts.get(site) or self.cuts.setdefault(
+            site, Cut(site, not torch.is_grad_enabled() and site.operator not in EXPLICIT)
+        )
+        cut.time = self.time = self.time + 1
+        cut.sources.update(
+            private.identity_of(tensor) for tensor in tensors if tensor.is_leaf or cut.walks < WALKS_FOR_EACH_LINE
+        )
+        if cut.walks < WALKS_FOR_EACH_LINE:
+            cut.walks += 1
+            cut.sources.update(leaves_under(tensors))
+        return cut
+
+    def _leave(self, cuts: Iterable[Cut]) -> None:
+        self.outside = [*self.outside[-MOST_CUTS:], *cuts]
+
+    def pass_begins(self, call: engine.Pass) -> None:
+        roots = [root for root in call.roots if isinstance(root, Tensor)]
+        for cut in self._cuts_in(roots):
+            cut.reached_loss = True
+        for cut in self.outside:
+            cut.left_torch = True
+        self.outside = []
+
+    def _cuts_in(self, tensors: list[Tensor]) -> list[Cut]:
+        marks = [(tensor, memory_of(private.unwrapped(tensor)).cuts) for tensor in tensors]
+        return [
+            cut for tensor, cuts in marks if cuts and (cuts[1] is None or not tensor.requires_grad) for cut in cuts[0]
+        ]
+
+
+def leaves_under(tensors: list[Tensor]) -> set[int]:
+    nodes = engine.graph_of(tensor.grad_fn for tensor in tensors)
+    return {private.identity_of(node.variable) for node in nodes if hasattr(node, "variable")}
