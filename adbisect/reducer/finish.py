@@ -124,10 +124,9 @@ class Finisher:
             story = f"{verb} {failure.where}."
         is_assertion = failure.condition is not None
         message = "" if is_assertion or failure.kind == "finding" else gist(self.clean(failure.message))
-        header = Header(
-            failure.type, failure.kind, message, failure.phase, failure.pullback, is_assertion, options.match, options.target,
-            self.standard.run["timeout"] if failure.kind == "hang" else None, tries,
-        )  # fmt: skip
+        timeout = self.standard.run["timeout"] if failure.kind == "hang" else None
+        identity = (failure.type, failure.kind, message, failure.phase, failure.pullback, is_assertion)
+        header = Header(*identity, options.match, options.target, timeout, tries)
         return "\n".join(
             [comment(self.clean(failure.title), most_lines=2), comment(story + versions), header.line(), ""]
         )
