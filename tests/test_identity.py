@@ -63,6 +63,20 @@ def test_a_hint_about_nan_does_not_make_a_failure_about_finiteness():
 
 
 @pytest.mark.parametrize(
+    ("condition", "message", "expected"),
+    [
+        ("assert_close(a, b)", "Greatest absolute difference: 2.0\nGreatest relative difference: inf", False),
+        ("assert_close(a, b, equal_nan=True)", "Tensor-likes are not close!", False),
+        ("assert torch.allclose(a, b)", "the gradients diverged", False),
+        ("assert_close(a, b)", "Greatest absolute difference: nan at index (0,)", True),
+        ("self.assertEqual(a.isnan().sum(), 0)", "3 != 0", True),
+    ],
+)
+def test_finite_values_that_differ_are_not_a_matter_of_finiteness(condition, message, expected):
+    assert Failure("exception", "AssertionError", message, condition=condition).about_finiteness == expected
+
+
+@pytest.mark.parametrize(
     ("node", "name"),
     [
         ("LogSoftmaxBackward0", "log_softmax"),

@@ -195,9 +195,9 @@ def test_a_flaky_failure_gets_its_seed_pinned(folder):
 
 
 def test_a_failure_that_no_seed_pins_is_tried_again(folder):
-    folder.write("p.py", "import os\nprint('go', 1, 2)\nif os.urandom(1)[0] < 160:\n    raise KeyError('rare')")
+    folder.write("p.py", "import os\nprint('start', 1, 2)\nif os.urandom(1)[0] < 160:\n    raise KeyError('rare')")
     answer = folder.reduce("p.py")
-    assert "print" not in answer["code"]
+    assert "start" not in answer["code"]  # two passes can remove it, so chance all but never keeps it
     assert "os.urandom" in answer["code"]
 
 

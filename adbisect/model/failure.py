@@ -106,7 +106,10 @@ class Failure:
     @property
     def about_finiteness(self) -> bool:
         message = self.message[:2000].partition("Hint: ")[0]
-        return bool(_ABOUT_FINITENESS.search(f"{message} {self.condition or ''} {self.inspected or ''}"))
+        if self.is_disagreement:  # finite values "diverge" too, and their relative difference is infinite at a zero
+            message = " ".join(re.findall(r".*(?:absolute difference|location mismatch).*", message))
+        condition = (self.condition or "").replace("equal_nan", "")
+        return bool(_ABOUT_FINITENESS.search(f"{message} {condition} {self.inspected or ''}"))
 
     @property
     def title(self) -> str:

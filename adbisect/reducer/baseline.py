@@ -119,9 +119,9 @@ def _measure_rate(job: Job, baseline: Baseline) -> None:
     request = job.project.request(probes={"locate": {}}, **baseline.run)
     outcomes = job.runner.run_all([request] * (8 if baseline.outcome.seconds < 2 else 2), job.options.jobs)
     failed = 1 + sum(bool(each.failure and baseline.failure.same_as(each.failure)) for each in outcomes)
+    rate = failed / (len(outcomes) + 2)  # a little below what was seen, since the sample is small
+    baseline.tries = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - rate))
     if failed <= len(outcomes):
-        rate = failed / (len(outcomes) + 2)  # a little below what was seen, since the sample is small
-        baseline.tries = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - rate))
         job.observer.note(
             f"No seed pins the failure: {failed} of {len(outcomes) + 1} runs show it. "
             f"Each candidate gets {baseline.tries} tries, for {CONFIDENCE:.0%} confidence."
