@@ -109,3 +109,13 @@ def test_tensors_and_modules_show_their_insides():
     assert private.identity_of(x) != private.identity_of(x.detach())
     assert not private.is_symbolic_zero(x)
     assert not private.TENSOR_DATA.__get__(x).requires_grad
+
+
+def test_the_compiler_says_when_it_traces(patches):
+    tracing = []
+    patches.wrap(
+        *private.RUN_BACKWARD,
+        lambda run, *args, **kwargs: tracing.append(private.compiler_is_tracing()) or run(*args, **kwargs),
+    )
+    torch.compile(lambda x: x.sin().sum(), backend="aot_eager")(torch.ones(2, requires_grad=True)).backward()
+    assert (tracing[0], tracing[-1]) == (True, False)

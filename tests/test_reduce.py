@@ -170,7 +170,10 @@ def test_compiled_code(folder):
         "p.py",
         """
         import torch
-        energy = torch.compile(lambda x: (x.sin() * x).sum(), backend="aot_eager")
+        class Potential(torch.nn.Module):
+            def forward(self, x):
+                return (x.sin() * x).sum()
+        energy = torch.compile(Potential(), backend="aot_eager")
         x = torch.randn(6, requires_grad=True)
         (force,) = torch.autograd.grad(energy(x), x, create_graph=True)
         (force - 1).square().mean().backward()
@@ -178,6 +181,7 @@ def test_compiled_code(folder):
     )
     answer = folder.reduce("p.py")
     assert "torch.compile" in answer["code"]
+    assert "class" not in answer["code"]  # the compiler's own backward pass must not throw the transcript out of step
     assert answer["twins"][0]["change"] == "without torch.compile"
 
 

@@ -81,6 +81,7 @@ def test_the_gate_runs_nothing_that_is_larger_undefined_or_seen():
         ("replace_by_operand", "abs(3 + 1 / 0)", "1 / 0"),
         ("drop_arguments", "print([1, 1 / 0, 3], 4, end='')", "print([1 / 0])"),
         ("drop_arguments", "a, b = (1, 0)\n1 / b", "b = 0\n1 / b"),
+        ("drop_arguments", "bool(False)\nint(2)\n1 / 0", "bool(False)\nint()\n1 / 0"),
         ("shrink_numbers", "1 / (len([0] * 64) - 64)", "1 / (len([0] * 1) - 1)"),
         ("drop_parameters", "def f(a, b):\n    1 / b\nf(5, 0)", "def f(b):\n    1 / b\nf(0)"),
         ("inline_functions", "def f(b):\n    return 1 / b\nc = f(0)", "b = 0\nc = 1 / b"),
@@ -148,6 +149,31 @@ def test_a_long_transcript_shrinks_to_its_one_call_in_few_runs():
     search(gate, schedule.TRANSCRIPT_LAST, knowledge)
     assert text_of(with_plain_names(gate.best)) == "import torch\ntorch.ones(1, requires_grad=True).acos().backward()"
     assert len(gate.oracle.asked) < 60
+
+
+def test_a_failing_backward_is_lifted_out_with_the_parts_that_it_computes():
+    body = [
+        Statement("ctx.saved_tensors", "saved__1"),
+        Statement("saved__1[0]", "x__2", "part"),
+        Statement("x__2.chunk(2)", "halves__3"),
+        Statement("halves__3[0]", "half__4", "part"),
+        Statement("torch.autograd.grad(half__4, x__2)", role="effect", raised=True),
+        Statement("return None", role="effect"),
+    ]
+    method = Statement("def backward(ctx):", "backward", "definition", body=body)
+    statements = [
+        Statement("class F__5(torch.autograd.Function):", "F__5", "definition", body=[method]),
+        Statement("F__5.apply().backward()", role="effect", raised=True),
+    ]
+    facts = {"x__2": TensorFacts("float32", (2,), True), "half__4": TensorFacts("float32", (1,), True)}
+    knowledge = Knowledge(replace(FAILURE, phase="backward"), facts=facts)
+    first = next(Slicer(Transcript(statements, facts), knowledge, lambda place: ()).candidates(exact=False))
+    assert text_of(first).splitlines()[1:] == [
+        "x__2 = torch.ones(2, requires_grad=True)",
+        "halves__3 = x__2.chunk(2)",
+        "half__4 = halves__3[0]",
+        "torch.autograd.grad(half__4, x__2)",
+    ]
 
 
 def test_saved_progress_of_the_first_format_still_opens(tmp_path, monkeypatch):

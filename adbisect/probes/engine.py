@@ -70,6 +70,8 @@ def graph_of(starts: Iterable[Node | None]) -> list[Node]:
 
 def listen(patches: Patches, listener: Listener) -> None:
     def run_backward(run: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if private.compiler_is_tracing():  # it runs a pass of its own, on stand-ins, which is none of the program's
+            return run(roots, *args, **kwargs)
         given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args)) | kwargs
         call = Pass(
             roots, given.get("grad_tensors") or (), bool(given.get("keep_graph")), bool(given.get("create_graph")),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch._guards
 from torch import Tensor
 from torch._functorch import eager_transforms, vmap
 from torch.autograd import function
@@ -62,6 +63,10 @@ def schema_of(operator: Operator) -> Any:
 
 def identity_of(tensor: Tensor) -> int:
     return int(tensor._cdata)
+
+
+def compiler_is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def dual_level_is_open() -> bool:

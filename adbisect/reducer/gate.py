@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from adbisect.reducer.program import Program
 
+LEAP = 10  # a program that shrinks so many times over is a new one, of which earlier refusals say nothing
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -59,6 +61,8 @@ class Gate:
                     self.refused_edits.add(key)
                     key, program = waiting.popleft()
                 if same_failure:
+                    if LEAP * program.tokens < self.best.tokens:
+                        self.refused_edits.clear()
                     self.best = program
                     self.history.append(program)
                     self.on_gain(program)

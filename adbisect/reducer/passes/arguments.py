@@ -39,8 +39,8 @@ def _drop_pairs(program: Program, statement: ast.stmt) -> Iterator[Proposal]:
 def _droppable(node: ast.AST, careful: bool, flat: bool) -> Iterator[Sequence[ast.AST]]:
     if isinstance(node, ast.Call) and not (flat and syntax.callee(node) in ("apply", "save_for_backward")):
         yield from syntax.chunks([keyword for keyword in node.keywords if not flat or keyword.arg not in _ESSENTIAL])
-        if careful:
-            return
+        if careful or list(map(ast.unparse, node.args)) == ["False"]:
+            return  # requires_grad_() and train() would say the opposite of what the user wrote
         if flat:
             fixed = 0 if _is_method(node) else 2 if syntax.callee(node) in ("grad", "Linear", "gradcheck") else 1
             yield from (node.args[start:] for start in range(fixed, len(node.args)))

@@ -95,12 +95,15 @@ def isolated(flow: Flow, function: ast.FunctionDef) -> Program | None:
         if (facts := flow.facts(name))
     ]
     edits: dict[ast.AST, syntax.Replacement] = {}
+    gone = {name for name in handed if not flow.facts(name)}  # ctx, and containers
     for node in syntax.statements(function):
         name, marks = syntax.target_of(node), syntax.marks(node)
-        if name and marks.role == "part" and (facts := flow.facts(name)):
+        orphaned = not syntax.blocks_of(node) and not gone.isdisjoint(syntax.names_read(node))
+        if orphaned and name and (facts := flow.facts(name)):
             edits[node] = assignment(name, Leaf.like(facts).node(), replace(marks, role="input"))
-        elif isinstance(node, ast.Return) or ("ctx" in syntax.names_read(node) and not syntax.blocks_of(node)):
+        elif orphaned or isinstance(node, ast.Return):
             edits[node] = None
+            gone.add(name or "")
     steps += syntax.rewrite(function, edits).body
     failing = next(
         node
