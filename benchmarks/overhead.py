@@ -18,12 +18,13 @@ from adbisect.probes.listing.builder import Builder
 from adbisect.probes.tracer import Tracer
 
 ROUNDS, STEPS = 7, 6
+WIDTHS = (128, 256)  # watching costs a fixed time for each operator, so the ratio depends on their size
 
 
-def make_step():
+def make_step(width):
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
-    model = nn.Sequential(nn.Embedding(256, 128), nn.TransformerEncoder(layer, 4), nn.Linear(128, 256))
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    model = nn.Sequential(nn.Embedding(256, width), nn.TransformerEncoder(layer, 4), nn.Linear(width, 256))
     optimizer = torch.optim.AdamW(model.parameters())
     tokens = torch.randint(256, (8, 64))
 
@@ -62,7 +63,7 @@ def resident_megabytes():
 def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    step = make_step()
+    step = make_step(WIDTHS[0])
     step()
     gc.freeze()  # as the worker does with what it has imported
     with adbisect.check():
@@ -77,10 +78,13 @@ def main():
         "detect_anomaly": torch.autograd.detect_anomaly,
         "DebugMode": DebugMode,
     }
-    rounds = [{name: seconds(step, watcher) for name, watcher in watchers.items()} for _ in range(ROUNDS)]
-    for name in watchers:
-        ratio = median(each[name] / each["plain"] for each in rounds)
-        print(f"{name:15} {1000 * median(each[name] for each in rounds):6.1f} ms a step, {ratio:.2f} times plain")
+    for width in WIDTHS:
+        print(f"width {width}")
+        step = make_step(width)
+        rounds = [{name: seconds(step, watcher) for name, watcher in watchers.items()} for _ in range(ROUNDS)]
+        for name in watchers:
+            ratio = median(each[name] / each["plain"] for each in rounds)
+            print(f"{name:15} {1000 * median(each[name] for each in rounds):6.1f} ms a step, {ratio:.2f} times plain")
 
 
 if __name__ == "__main__":

@@ -8,14 +8,17 @@ import tempfile
 from pathlib import Path
 
 
+def arguments_for(folder):
+    case = json.loads(file.read_text()) if (file := folder / "case.json").exists() else {}
+    return [*(["--on", case["on"]] if case.get("on") else []), "--", *case.get("args", [])]
+
+
 def main(folders):
     twins = fixes = 0
     for folder in map(Path, folders):
-        case = json.loads(file.read_text()) if (file := folder / "case.json").exists() else {}
-        options = ["--on", case["on"]] if case.get("on") else []
         with tempfile.TemporaryDirectory() as output:
             command = [sys.executable, "-m", "adbisect", "report", "program.py", "-o", output, "--format", "json"]
-            done = subprocess.run([*command, *options, "--", *case.get("args", [])], cwd=folder, capture_output=True)
+            done = subprocess.run([*command, *arguments_for(folder)], cwd=folder, capture_output=True)
         if done.returncode:
             print(f"{folder.name:24} {done.stderr.decode().splitlines()[-1]}", flush=True)
             continue

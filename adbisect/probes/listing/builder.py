@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from adbisect.model.failure import Failure, forward_name, node_name
-from adbisect.model.ir import IR, Block, Fault, Instruction, Pullback, Section, Value
+from adbisect.model.ir import IR, Block, Fault, Instruction, Pullback, Section, Value, value_ids
 from adbisect.probes import engine, private
 from adbisect.probes.listing.context import Context
 from adbisect.probes.listing.steps import Call, Step, export, repeats
@@ -127,7 +127,7 @@ class Builder(Observer):
             self._seen(self.values.define(each)).id if isinstance(each, Tensor) else None for each in results
         ]
         if op.call and not (self.tracer.functions and self.tracer.functions[-1].call == op.call):
-            self.step.calls[op.call] = Call(instruction.defined, instruction.operands, instruction.module)
+            self.step.calls[op.call] = Call(instruction.defined, instruction.args, instruction.module)
 
     def failed(self, op: Op, error: Exception) -> None:
         self._raised = (error, True)
@@ -149,7 +149,7 @@ class Builder(Observer):
             self._after_backward = len(self.step.sections[-1].blocks[-1].instructions)
         else:
             results, operands = (self._ids(tensors_in(each)) for each in ((call.result,), call.args))
-            self.step.calls[call.call] = Call(results, operands, self.context.module)
+            self.step.calls[call.call] = Call(results, [{"value": each} for each in operands], self.context.module)
 
     def _ids(self, tensors: Sequence[Any]) -> list[int]:
         return [self._value(private.unwrapped(each)).id for each in tensors if isinstance(each, Tensor)]
@@ -267,9 +267,8 @@ class Builder(Observer):
         self.chosen = self._with_history(step)
         if "inplace operation" in failure.message and fault.block is not None:
             written = {value for each in self.chosen for value in each.written_after(step.last_call)}
-            fault.wanted = [value for value in (*step.last_call.results, *step.last_call.operands) if value in written][
-                :1
-            ]
+            touched = (*step.last_call.results, *value_ids(step.last_call.arguments))
+            fault.wanted = [value for value in touched if value in written][:1]
         self.fault, self.step = fault, Step(step.number)  # what runs while the error unwinds is not shown
 
     def export(self) -> IR:

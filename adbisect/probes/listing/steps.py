@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adbisect.model.ir import IR, Block, Fault, Instruction, Section, Value
 
@@ -12,7 +12,7 @@ class Call(NamedTuple):
     """A forward call that has a pullback."""
 
     results: list[int]
-    operands: list[int]
+    arguments: Any  # as an instruction holds them; only a failure needs them unpacked
     module: str
 
 
