@@ -36,9 +36,9 @@ def show(console: Console, job: Job, reduction: Reduction, written: list[Path]) 
         console.print(styled(("Cause: ", "bold"), f"{finding.message}."))
         console.print(styled(("Try:   ", "bold"), f"{finding.fix}."))
     for twin in reduction.twins:
-        console.print(
-            styled(("Passes " if twin.passes else "Fails ", "bold green" if twin.passes else "bold"), f"{twin.change}.")
-        )
+        verdict = ("Passes ", "bold green") if twin.passes else ("Fails ", "bold")
+        but = ", but your program still fails" * (twin.original_passes is False)
+        console.print(styled(verdict, f"{twin.change}{but}."))
     for caveat in caveats(job, reduction):
         console.print(styled((caveat, "yellow")))
     beside = f" and {plural(len(written) - 1, 'file')} beside it" * (len(written) > 1)

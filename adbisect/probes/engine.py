@@ -30,13 +30,18 @@ class Pass:
         return None if "used in the graph" in str(self.error) else self.node
 
     def bridges(self, spent_before: int) -> list[Node]:
-        """The new nodes that lead into a graph that an earlier pass freed. None where one graph is just run twice."""
-
-        def is_old(node: Node | None) -> bool:
-            return node is not None and private.node_number(node) < spent_before
-
+        """The new nodes that lead to the one that an earlier pass freed. None where one graph is just run twice."""
         nodes = graph_of(map(node_of, self.roots)) if "second time" in str(self.error) else []
-        return [node for node in nodes if not is_old(node) and any(is_old(each) for each, _ in node.next_functions)]
+        old = sorted((node for node in nodes if private.node_number(node) < spent_before), key=private.node_number)
+        on_the_way = {self.node}.intersection(old)
+
+        def leads_there(node: Node) -> bool:
+            return any(parent in on_the_way for parent, _ in node.next_functions)
+
+        for node in old:  # a node is younger than its parents
+            if leads_there(node):
+                on_the_way.add(node)
+        return [node for node in nodes if node not in on_the_way and leads_there(node)]
 
 
 class Listener:

@@ -65,6 +65,11 @@ def identity_of(tensor: Tensor) -> int:
     return int(tensor._cdata)
 
 
+def graph_member(tensor: Tensor) -> Tensor:
+    """A view that was taken with gradients off requires grad, but only its base is in the graph."""
+    return tensor._base if tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad else tensor
+
+
 def compiler_is_tracing() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 

@@ -86,13 +86,29 @@ def no_step(_: str) -> None:
             _patches.wrap(optimizer, "step", lambda step, self, closure=None: closure and closure())
 
 
+def _writes(func: Any) -> bool:
+    name = _name(func)
+    return name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+
+
+@remedy
+def untracked_write(_: str) -> None:
+    def around(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _writes(func) or _name(func) == "__setitem__":
+            with contextlib.suppress(RuntimeError):
+                return func(*args, **kwargs)
+            with torch.no_grad():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    _around_calls(around)
+
+
 @remedy
 def out_of_place(_: str) -> None:
     def around(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = _name(func)
         kwargs = kwargs | {"inplace": False} if kwargs.get("inplace") else kwargs
-        writes = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-        if writes and torch.is_grad_enabled() and args and isinstance(args[0], Tensor):
+        if _writes(func) and torch.is_grad_enabled() and args and isinstance(args[0], Tensor):
             with contextlib.suppress(RuntimeError):
                 return func(*args, **kwargs)
             return func(args[0].clone(), *args[1:], **kwargs)
@@ -261,7 +277,8 @@ def skip_frozen(_: str) -> None:
 def finite_results(operator: str) -> None:
     def around(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         node, result = private.running_node(), func(*args, **kwargs)
-        guilty = operator in (_name(func), node and node_name(node.name()))
+        pullback = node_name(node.name()) if node else ""
+        guilty = operator in (_name(func), pullback, forward_name(pullback))
         return _on_tensors(_finite, result) if guilty and not func.is_view else result
 
     _around_operators(around)
@@ -282,10 +299,24 @@ def finite_inputs(pullback: str) -> None:
 def stay_connected(operator: str) -> None:
     def around(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        cut = _name(func) == operator and isinstance(result, Tensor) and getattr(args[0], "requires_grad", False)
-        return result + 0 * args[0].sum() if cut else result
+        if _name(func) != operator or not isinstance(result, Tensor):
+            return result
+        tracked = [each for each in private.leaves(args[0]) if getattr(each, "requires_grad", False)]
+        return result + 0 * sum(each.sum() for each in tracked) if tracked else result
 
     _around_calls(around)
+
+
+@remedy
+def reparametrize(_: str) -> None:
+    def around(sample: Any, distribution: Any, *args: Any, **kwargs: Any) -> Any:
+        return (
+            distribution.rsample(*args, **kwargs) if distribution.has_rsample else sample(distribution, *args, **kwargs)
+        )
+
+    for family in vars(torch.distributions).values():
+        if isinstance(family, type) and "sample" in vars(family):
+            _patches.wrap(family, "sample", around)
 
 
 @remedy
@@ -304,6 +335,11 @@ def sum_first(_: str) -> None:
         return backward(tensor if args or kwargs.get("gradient") is not None else tensor.sum(), *args, **kwargs)
 
     _patches.wrap(Tensor, "backward", around)
+
+
+@remedy
+def real_loss(_: str) -> None:
+    _patches.wrap(Tensor, "backward", lambda backward, loss, *args, **kwargs: backward(loss.real, *args, **kwargs))
 
 
 @remedy

@@ -43,7 +43,7 @@ def explaining_request(job: Job, baseline: Baseline) -> Request | None:
     failure = baseline.failure
     evidence = f"{failure.title} {failure.message} {failure.condition}"
     kinds = [kind for pattern, found in _EXPLAINED_BY if re.search(pattern, evidence) for kind in found]
-    kinds += ["nonfinite", "uninit"] * failure.about_finiteness + ["gradient"] * failure.is_disagreement
+    kinds += ["nonfinite", "uninit"] * failure.about_finiteness + ["gradient", "detached"] * failure.is_disagreement
     if baseline.finding or not (kinds or failure.phase == "backward"):
         return None
     limit = {"stop_after": failure.backward_passes + 1}

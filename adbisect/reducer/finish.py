@@ -69,7 +69,9 @@ class Finisher:
         unseeded = trial.last("unseeded", [])
         if unseeded or standard.tries > 1:
             failed, runs = self._rate(program, trial)
-            if failed < runs and _SEEDING.keys() & unseeded:
+            failure = self.baseline.failure
+            by_luck = failure.about_finiteness or failure.condition is not None  # a few seeds cannot rule luck out
+            if (failed < runs or by_luck) and _SEEDING.keys() & unseeded:
                 if text:
                     return None
                 program = _seeded(program, unseeded, standard.run["seed"])

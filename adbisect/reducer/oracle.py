@@ -64,6 +64,7 @@ class Standard:
         assert wanted
         return any(
             found.identity == wanted.identity
+            and found.explains_failure >= wanted.explains_failure
             and (not self.cause_sites or not self.cause_sites.isdisjoint(program.origins_at(found.place)))
             for found in findings_of(outcome)
         )

@@ -18,12 +18,13 @@ def caveats(job: Job, reduction: Reduction) -> list[str]:
     if reduction.baseline.failure.carried and reduction.suspect:
         notes.append(
             f"The call at {job.project.label(reduction.suspect)} carries the spent graph of an earlier backward pass "
-            "into this one. Detach what it takes over from that step, or compute that anew."
+            "into this one. Detach what it takes over, or compute that anew. Only if gradients are meant to flow "
+            "through it must the earlier pass keep its graph."
         )
     if behind := diagnosis.behind:
         where = f" at {job.project.label(behind.place)}" if behind.place else ""
         notes.append(f"Once this is mended, you will hit {behind.title.partition('. ')[0]}{where}.")
-    if not reduction.twins and not diagnosis.cause:
+    if not any(twin.original_passes for twin in reduction.twins) and not diagnosis.cause:
         values = " and the values that its condition reads" * reduction.standard.same_values
         notes.append(f"No remedy was found, so this result is matched by its error{values or ' alone'}.")
     if reproducer.failed < reproducer.runs or reduction.baseline.run["seed"] or reduction.baseline.tries > 1:

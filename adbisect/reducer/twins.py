@@ -36,6 +36,7 @@ _BY_MESSAGE = [
     (r"deepcopy protocol", Remedy("detach_first", "with tensors detached before they are copied", "__deepcopy__")),
     (r"view size is not compatible", Remedy("reshape_for_view", "with reshape in the place of view")),
     (r"only for scalar outputs", Remedy("sum_first", "with the loss summed to a scalar")),
+    (r"only for real scalar outputs", Remedy("real_loss", "with a loss that is real")),
     (r"finished reduction", Remedy("find_unused", "with find_unused_parameters=True")),
     (r"(?i)scaled_?dot_?product|flash_?attention", Remedy("math_attention", "with the math attention kernel")),
     (r"(?i)sparse", Remedy("dense_gradients", "with dense gradients for the embeddings")),
@@ -61,6 +62,8 @@ def _remedies(failure: Failure, cause: Finding | None, lead: Finding | None, sou
     if saver and "inplace" in failure.message and not re.match(r"AsStrided|TBackward|torch::", saver[1]):
         node = node_name(saver[1]) if "Backward" in saver[1] else f"{saver[1]}Backward0"
         yield Remedy("clone_result", f"with the result of {forward_name(node)} cloned", node)
+    if "leaf Variable" in failure.message:
+        yield Remedy("untracked_write", "with the write made under no_grad, as an update of weights should be")
     if "modified by an inplace" in failure.message:
         yield Remedy("copy_saved", "with a copy of each tensor saved for the backward pass")
     elif re.search(r"in-?place", failure.message) and "transform" not in failure.message:
@@ -89,12 +92,14 @@ def _for_cause(cause: Finding) -> Iterator[Remedy]:
         yield Remedy("one_dtype", "in float32 throughout", "float32", blunt=True)
     elif cause.kind == "nonfinite":
         what = f"the pullback of {forward_name(cause.operator)}" if "Backward" in cause.operator else cause.operator
-        yield Remedy("finite_results", f"with the non-finite results of {what} set to zero", cause.operator)
+        yield Remedy("finite_results", f"with the non-finite results of {what.lstrip('_')} set to zero", cause.operator)
     elif cause.kind == "gradient":
         yield _plain_function(cause.operator)
     elif cause.kind == "detached" and cause.operator == "function":
         yield Remedy("no_checkpoint", "without checkpointing")
-    elif cause.kind == "detached" and cause.operator not in ("", "freeze"):
+    elif cause.kind == "detached" and cause.operator == "sample":
+        yield Remedy("reparametrize", "with rsample() in the place of sample()")
+    elif cause.kind == "detached" and cause.operator not in ("", "freeze", "item", "tolist"):
         yield Remedy("stay_connected", f"when the result of {cause.operator} stays in the graph", cause.operator)
     elif cause.kind == "inplace" and cause.library and "optim" in cause.library.file:
         yield Remedy("no_step", "without the optimizer's step before this backward pass")

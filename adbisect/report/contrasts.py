@@ -15,7 +15,9 @@ _PLAIN = ("Linear", "Parameter", "Module", "Sequential", "Embedding")
 
 def contrasts(job: Job, reduction: Reduction) -> list[Twin]:
     program, known = reduction.reproducer.program, {twin.change for twin in reduction.twins}
-    remedies = [*reduction.diagnosis.tried, *_questions("\n".join(program.texts.values()))]
+    # A remedy that is aimed at one call may have missed it, so its failure says nothing.
+    general = [remedy for remedy in reduction.diagnosis.tried if not remedy.argument]
+    remedies = [*general, *_questions("\n".join(program.texts.values()))]
     remedies = list({each.change: each for each in remedies if each.change not in known}.values())
     twins = []
     for remedy, twin in zip(remedies, try_twins(job, reduction.standard, program, remedies)):
@@ -38,7 +40,7 @@ def _questions(text: str) -> Iterator[Remedy]:
     for layer in dict.fromkeys(re.findall(r"\bnn\.([A-Z]\w+)\(", text)):
         if layer not in _PLAIN and "Loss" not in layer:
             yield Remedy("plain_layer", f"with a plain copy in the place of {layer}", layer)
-    if re.search(r"\w[^\W_]_\(|inplace=True", text):
+    if re.search(r"\.(?!requires_grad|clip_grad)\w+[^\W_]_\(|inplace=True", text):
         yield Remedy("out_of_place", "with the write made out of place")
     if "create_graph=True" in text:
         yield Remedy("first_order", "to first order only")

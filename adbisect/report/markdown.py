@@ -1,5 +1,6 @@
 """The report as Markdown that fits PyTorch's bug form. Text from the program only ever appears as code."""
 
+import html
 import re
 import textwrap
 
@@ -112,4 +113,4 @@ def _plain(text: str) -> str:
     """For prose that may quote the program: no markup, no link, no mention of a person or an issue."""
     special = r"[&<>\[\]*`|\\~$]|(?<!\w)_|_(?!\w)"
     text = re.sub(r"([@#](?=\w)|:(?=//))", "\\1\u2060", " ".join(text.split())[:1000])
-    return re.sub(special, lambda found: f"&#{ord(found[0])};", text)
+    return re.sub(special, lambda found: html.escape(found[0]) if found[0] in "&<>" else f"\\{found[0]}", text)

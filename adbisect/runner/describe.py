@@ -162,7 +162,17 @@ def _digest(condition: ast.expr, frame: FrameType, error: BaseException, user: U
         return "non-finite"
     if not given and any(_is_users_code(value, user) for value in values):
         return UNSEEN
-    return hashlib.sha256(repr([summary for summary in summaries if summary]).encode()).hexdigest()[:16]
+    seen = [summary for summary in summaries if summary]
+    return hashlib.sha256(repr([seen, _any_shared(given or values)]).encode()).hexdigest()[:16]
+
+
+def _any_shared(values: list[Any]) -> bool:
+    """A tensor equals itself for another reason than it equals its copy."""
+    addresses = []
+    for value in values:
+        with contextlib.suppress(Exception):  # no tensor, or one without a storage
+            addresses.append(value.data_ptr())
+    return len(set(addresses)) < len(addresses)
 
 
 def _is_users_code(value: Any, user: UserCode) -> bool:

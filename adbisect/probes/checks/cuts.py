@@ -16,7 +16,7 @@ from adbisect.probes.tracer import Tracer
 
 WALKS_FOR_EACH_LINE = 8
 MOST_CUTS = 16
-EXPLICIT = ("_local_scalar_dense", "detach", "data", "tolist", "_to_copy", "rebuilt", "freeze", "function")
+EXPLICIT = ("_local_scalar_dense", "detach", "data", "tolist", "_to_copy", "rebuilt", "freeze", "function", "sample")
 _NO_CUTS: frozenset["Cut"] = frozenset()
 
 
@@ -26,6 +26,7 @@ class Cut:
 
     site: Site
     grad_was_off: bool
+    step: int
     sources: set[int] = field(default_factory=set)  # the leaves upstream, and the tensors cut, by identity
     walks: int = 0
     time: int = 0
@@ -68,7 +69,7 @@ class CutTracker(Check):
                 self.captured = True
             if (cuts := memory_of(tensor).cuts) and (cuts[1] is None or not tensor.requires_grad):
                 carried = carried | cuts[0] if carried else cuts[0]
-        if signature.name == "_local_scalar_dense":
+        if signature.name == "_local_scalar_dense" and op.inputs[0].dtype != torch.bool:  # a truth only steers
             self._leave(carried)
         cut_off = [each for each in op.outputs if not (op.call and (each.is_floating_point() or each.is_complex()))]
         if (cut_off or signature.name == "_local_scalar_dense") and not signature.is_view and self._in_plain_forward:
@@ -129,9 +130,11 @@ class CutTracker(Check):
                 memory_of(tensor).cuts = (frozenset([cut]), None)
 
     def _cut(self, site: Site, tensors: list[Tensor]) -> Cut:
-        cut = self.cuts.get(site) or self.cuts.setdefault(
-            site, Cut(site, not torch.is_grad_enabled() and site.operator not in EXPLICIT)
-        )
+        if site.library and site.library.file.startswith("torch/distributions/") and not torch.is_grad_enabled():
+            site = site._replace(operator="sample")
+        grad_was_off = not torch.is_grad_enabled() and site.operator not in EXPLICIT
+        cut = self.cuts.get(site) or self.cuts.setdefault(site, Cut(site, grad_was_off, self.tracer.step))
+        tensors = list(map(private.graph_member, tensors))
         cut.time = self.time = self.time + 1
         cut.sources.update(
             private.identity_of(tensor) for tensor in tensors if tensor.is_leaf or cut.walks < WALKS_FOR_EACH_LINE

@@ -27,10 +27,13 @@ _LOGGING = re.compile(
 _WORDS = {
     "_local_scalar_dense": ("item", "item() or float()"), "detach": ("detach", "detach()"), "data": ("data", ".data"),
     "tolist": ("tolist", "tolist()"), "_to_copy": ("to", "a cast to integers"), "rebuilt": ("tensor", "torch.tensor()"),
-    "freeze": ("freeze", "freezing these parameters"),
+    "freeze": ("freeze", "freezing these parameters"), "sample": ("sample", "sample()"),
     "function": ("function", "a reentrant checkpoint or custom Function with no argument that requires grad"),
 }  # fmt: skip
 _FIXES = {
+    **dict.fromkeys(("detach", "data"), "let the loss use the value itself, and detach only what is logged or stored"),
+    **dict.fromkeys(("item", "tolist", "tensor"), "keep the value a tensor of the graph; use torch.stack for lists"),
+    "sample": "use rsample(), or put log_prob of the sample into the loss",
     "freeze": "leave a parameter that the loss depends on trainable",
     "function": "pass use_reentrant=False, or make an input require grad",
 }
@@ -110,6 +113,9 @@ class Detached(CutTracker):
         about_none = failure.condition is not None or "NoneType" in failure.message
         inspected = inspected_values(error, self.tracer.user) if about_none else []
         wanted = missing = [owner for value, owner in inspected if value is None and isinstance(owner, Tensor)]
+        if failure.is_disagreement:  # a test that a parameter has moved
+            read = [private.identity_of(value) for value, _ in inspected if isinstance(value, Tensor)]
+            wanted = [*missing, *(self.starving[key][0] for key in read if key in self.starving)]
         if self.failed_pass and self.failed_pass[0] is error:
             _, roots, inputs = self.failed_pass
             if "does not require grad and does not have a grad_fn" in failure.message:
@@ -162,12 +168,13 @@ class Detached(CutTracker):
         operator, words = _WORDS.get(cut.site.operator, (cut.site.operator, cut.site.operator))
         if cut.grad_was_off:
             operator, words, fix = "", "running with gradients off", "move this call out of no_grad"
-        elif operator in ("item", "detach", "data", "tolist", "tensor"):
-            fix = "keep the value a tensor of the graph; use torch.stack for lists, and torch's functions for numpy's"
+        elif operator in ("detach", "data") and cut.left_torch:
+            fix = "compute this with torch's functions in the place of numpy's, so that it stays in the graph"
         else:
             fix = _FIXES.get(operator, f"{operator} has no gradient; use a smooth stand-in, such as softmax for argmax")
         message = f"{words} cuts the graph, so {consequence}"
-        self.found(cut.site, "forward", message, fix, operator=operator, clues=[clue], explains_failure=explains)
+        details = {"operator": operator, "step": cut.step, "clues": [clue], "explains_failure": explains}
+        self.found(cut.site, "forward", message, fix, **details)
 
 
 def _parameter_names(user: UserCode, stack: Iterable[tuple[FrameType, int]]) -> dict[int, str]:

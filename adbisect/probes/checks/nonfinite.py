@@ -14,23 +14,25 @@ from adbisect.probes import engine, private
 from adbisect.probes.checks.base import Check, Collector, inspected_values
 from adbisect.probes.facts import dtype_name
 from adbisect.probes.memory import is_dense, memory_of
-from adbisect.probes.operators import NOWHERE, Op, Site
+from adbisect.probes.operators import NOWHERE, Op, Site, tensors_in
 from adbisect.probes.tracer import Tracer
 
 _FIXES = {
-    "sqrt": "add a small epsilon under the root; its slope at 0 is infinite",
+    "sqrt": "clamp the operand to a small positive number; the root is NaN below 0, and its slope is infinite at 0",
     "acos": "clamp the operand to just inside (-1, 1); the slope at either end is infinite",
     "asin": "clamp the operand to just inside (-1, 1); the slope at either end is infinite",
     "log": "clamp the operand away from 0, or use log_softmax, logsigmoid or log1p",
     "div": "keep the divisor away from 0, with an epsilon or a clamp",
     "pow": "keep the base away from 0 and from negative values",
     "exp": "subtract the maximum first, or use logsumexp",
+    "_ctc_loss": "give each input at least as many frames as its labels need, or pass zero_infinity=True",
     "_softmax": "leave at least one position of each row unmasked",
 }
 _WRITES_CONSTANTS = ("lift_fresh", "scalar_tensor")
 _HAVE_POLES = ("div", "rsqrt", "log", "log2", "log10", "reciprocal", "pow")
-_PLAIN_WORDS = {"lift_fresh": "the data", "_softmax": "softmax", "_log_softmax": "log_softmax", "_to_copy": "a cast"}
+_PLAIN_WORDS = {"lift_fresh": "the data", "_to_copy": "a cast"}
 _LOWEST_HEALTHY_SCALE = 1.0
+_LOSS = "the loss"
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Origin:
     deliberate: bool = False  # an infinity that the program wrote down, such as a mask's
     overflow: bool = False
     arrives_as: str = ""  # an infinity often turns into NaN on its way
+    spares_loss: bool = False  # made in the forward pass, yet first met in a gradient
+    reported: bool = False
 
 
 GARBAGE = Origin(NOWHERE, "forward", "", "", 0, True)  # from unwritten memory, which is another check's finding
@@ -121,7 +125,7 @@ class Nonfinite(Check):
     def pass_begins(self, call: engine.Pass) -> None:
         for root in call.roots:
             if isinstance(root, Tensor) and len(self.tracer.passes) == 1:
-                self._sink(private.unwrapped(root), "the loss")
+                self._sink(private.unwrapped(root), _LOSS)
 
     def node_begins(self, node: private.Node, gradients: Sequence[Any]) -> None:
         if self.latest and hasattr(node, "variable") and gradients[0] is not None:
@@ -137,7 +141,8 @@ class Nonfinite(Check):
         origin = self._origin_of(tensor)
         if origin is None or origin is GARBAGE:
             return
-        origin.arrives_as = origin.arrives_as or _kind_in(tensor)
+        if not origin.arrives_as:
+            origin.arrives_as, origin.spares_loss = _kind_in(tensor), origin.phase == "forward" and what != _LOSS
         if self.scaler:
             self.overflowed = True
             self.skipped = [*self.skipped[-7:], (origin, what)]
@@ -145,13 +150,23 @@ class Nonfinite(Check):
             self._report(origin, what, self.tracer.pass_site)
 
     def _report(self, origin: Origin, what: str, where: Site, explains: bool = False) -> None:
+        if origin.reported and not explains:
+            return
+        origin.reported = True
         name = forward_name(origin.operator) if "Backward" in origin.operator else origin.operator
         fix = (
             "compute this in a wider dtype, or scale the values down"
             if origin.overflow
             else "guard this operation's operands"
         )
-        subject = f"the pullback of {name}" if "Backward" in origin.operator else _PLAIN_WORDS.get(name, name)
+        subject = (
+            f"the pullback of {name}" if "Backward" in origin.operator else _PLAIN_WORDS.get(name, name.lstrip("_"))
+        )
+        clues = [
+            Clue(f"it reaches {what}" + " as NaN" * (origin.arrives_as == "nan" and not origin.is_nan), where.place)
+        ]
+        if origin.spares_loss:
+            clues.append(Clue("the loss is spared, but hiding a result, as torch.where does, spares no gradient"))
         self.found(
             origin.site,
             origin.phase,
@@ -159,10 +174,8 @@ class Nonfinite(Check):
             _FIXES.get(name, fix),
             operator=origin.operator,
             step=origin.step,
-            clues=[
-                Clue(f"it reaches {what}" + " as NaN" * (origin.arrives_as == "nan" and not origin.is_nan), where.place)
-            ],
-            signature=origin.arrives_as,
+            clues=clues,
+            signature=origin.arrives_as + " behind a finite loss" * origin.spares_loss,
             explains_failure=explains,
         )
 
@@ -210,6 +223,23 @@ def _has_zero(tensor: Tensor) -> bool:
     return is_dense(tensor) and bool((tensor == 0).any())
 
 
+def _fits_float64(op: Op) -> bool:
+    """Whether a wider dtype makes the result finite. Taken for granted where the call cannot be repeated."""
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            return value.to(torch.float64, copy=True)
+        return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+    if op.signature.written or not op.signature.is_aten or torch.Tag.nondeterministic_seeded in op.operator.tags:
+        return True
+    try:
+        result = op.operator(*private.map_leaves(widened, op.args), **private.map_leaves(widened, op.kwargs))
+    except (RuntimeError, TypeError):  # no kernel for float64, or no such dtype on this device
+        return True
+    return all(map(is_finite, tensors_in(private.leaves(result))))
+
+
 def _story(op: Op, output: Tensor, is_nan: bool, given: bool, written: set[int]) -> tuple[str, bool]:
     """What came out and from which operands; and whether it merely outgrew its dtype."""
     index = tuple((output.isnan() if is_nan else ~output.isfinite()).nonzero()[0].tolist())
@@ -227,7 +257,7 @@ def _story(op: Op, output: Tensor, is_nan: bool, given: bool, written: set[int])
             continue
     cause = " and ".join(f"exactly {value}" if value in (-1, 0, 1) else f"{value:.6g}" for value in values)
     at_pole = op.signature.name.rstrip("_") in _HAVE_POLES and any(_has_zero(each) for each in op.inputs[-1:])
-    overflow = not is_nan and not at_pole
+    overflow = not is_nan and not at_pole and _fits_float64(op)
     value = "an infinity" if op.built_in and not is_nan else output[index].item()  # its sign may yet change
     result = f"overflows {dtype_name(output.dtype)}" if overflow else f"gives {value}"
     return f"{result}{where}" + f", from {cause}" * bool(cause), overflow

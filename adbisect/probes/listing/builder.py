@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from adbisect.model.failure import Failure, forward_name, node_name
-from adbisect.model.ir import IR, Block, Fault, Instruction, Pullback, Section, Value, value_ids
+from adbisect.model.ir import IR, Block, Fault, Instruction, Pullback, Section, Value
 from adbisect.probes import engine, private
 from adbisect.probes.listing.context import Context
-from adbisect.probes.listing.steps import Call, Step, export, repeats
+from adbisect.probes.listing.steps import Call, Step, export, overwritten, repeats
 from adbisect.probes.listing.values import Values, constant
 from adbisect.probes.memory import is_dense
 from adbisect.probes.observer import FunctionCall, Observer
@@ -266,9 +266,7 @@ class Builder(Observer):
             fault.block = len(section.blocks) - 1
         self.chosen = self._with_history(step)
         if "inplace operation" in failure.message and fault.block is not None:
-            written = {value for each in self.chosen for value in each.written_after(step.last_call)}
-            touched = (*step.last_call.results, *value_ids(step.last_call.arguments))
-            fault.wanted = [value for value in touched if value in written][:1]
+            fault.wanted = overwritten(self.chosen, failure.message)
         self.fault, self.step = fault, Step(step.number)  # what runs while the error unwinds is not shown
 
     def export(self) -> IR:

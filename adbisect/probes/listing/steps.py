@@ -1,11 +1,12 @@
 """A training step's record, and which part of it is worth showing."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from adbisect.model.ir import IR, Block, Fault, Instruction, Section, Value
+from adbisect.model.ir import IR, Block, Fault, Instruction, Section, Value, value_ids
 
 
 class Call(NamedTuple):
@@ -45,6 +46,17 @@ class Step:
                     yield from instruction.overwrites
 
 
+def overwritten(steps: list[Step], message: str) -> list[int]:
+    """The value that the failing pullback wanted, by the shape in torch's message. Empty where that is not known."""
+    call, shape = steps[-1].last_call, re.search(r"\[([\d, ]*)\]\]", message)
+    written = {key for step in steps for key in step.written_after(call)}
+    known = {key: value for step in steps for key, value in step.values.items() if key in written}
+    touched = [key for key in (*call.results, *value_ids(call.arguments)) if key in known]
+    sizes = tuple(map(int, re.findall(r"\d+", shape[1]))) if shape else None
+    fitting = [key for key in touched if known[key].shape == sizes]
+    return fitting[:1] or touched * (len(touched) == 1)
+
+
 def repeats(signatures: list[int], shown: int, failed: bool) -> list[str]:
     """One sentence on the steps that are not shown."""
     total = len(signatures)
@@ -69,7 +81,10 @@ def _ranges(numbers: list[int]) -> str:
 def export(steps: list[Step], fault: Fault | None, prune: bool) -> IR:
     sections = [section for step in steps for section in step.sections]
     notes = []
-    has_goal = fault or any(section.kind == "adjoint" for section in sections)
+    ran_at_fault = fault and (
+        fault.block is not None or any(each.place == fault.place for each in sections[-1].instructions)
+    )
+    has_goal = ran_at_fault or any(section.kind == "adjoint" for section in sections)
     if prune and has_goal and (hidden := _prune(sections, fault)):
         notes.append(f"Operators that no gradient depends on are hidden ({hidden} here); --all shows them.")
     failing = sections[-1].blocks[fault.block] if fault and fault.block is not None else None
