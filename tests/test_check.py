@@ -101,6 +101,26 @@ def detached_by_item():
     train(loss_of, weight, scale)
 
 
+def detached_by_sampling():
+    mean, weight = leaf(), leaf()
+
+    def loss_of():
+        posterior = torch.distributions.Normal(mean, mean.exp())  # its validation compares, which cuts nothing
+        return (posterior.sample() * weight).sum()  # blame
+
+    train(loss_of, mean, weight)
+
+
+def healthy_policy_gradient():
+    logits = leaf()
+
+    def loss_of():
+        policy = torch.distributions.Categorical(logits=logits)
+        return -policy.log_prob(policy.sample())
+
+    train(loss_of, logits)
+
+
 def healthy_casts_scalars_and_autocast():
     (leaf().double().sum() + (leaf(dtype=torch.float16) * np.float64(2)).sum()).backward()
     with torch.autocast("cpu"):
@@ -183,6 +203,36 @@ def test_the_story_of_a_nan_names_the_element_and_its_input():
     with adbisect.check(quiet=True) as result:
         nonfinite_in_a_pullback()
     assert result.findings[0].message == "the pullback of acos gives an infinity at element [1], from exactly 1.0"
+
+
+@pytest.mark.parametrize(
+    ("operator", "value", "story"),
+    [
+        (torch.exp, 100.0, "exp overflows float32"),
+        (torch.atanh, 1.0, "atanh gives inf"),
+        (torch.log1p, -1.0, "log1p gives -inf"),
+    ],
+)
+def test_an_infinity_is_an_overflow_only_where_a_wider_dtype_avoids_it(operator, value, story):
+    with adbisect.check(quiet=True) as result:
+        operator(leaf(value) * leaf(1.0)).backward()
+    assert [each.message[: len(story)] for each in result.findings] == [story]
+
+
+def test_a_nan_counts_once_however_many_gradients_it_reaches():
+    with adbisect.check(quiet=True) as result:
+        (leaf(-1.0).sqrt() * leaf(1.0) * leaf(2.0)).backward()
+    assert [each.count for each in result.findings] == [1]
+
+
+def test_a_nan_that_the_loss_hides_is_another_finding_than_one_that_it_shows():
+    found = []
+    for hide in (lambda x, root: root, lambda x, root: torch.where(x > 0, root, x)):
+        with adbisect.check(quiet=True) as result:
+            hide(x := leaf(-1.0), x.sqrt()).backward()
+        found += result.findings
+    assert ["torch.where" in each.clues[-1].text for each in found] == [False, True]
+    assert found[0].identity != found[1].identity
 
 
 def test_a_scale_that_never_recovers_is_a_finding():

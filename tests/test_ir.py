@@ -121,6 +121,27 @@ def test_a_segfault_is_marked(folder):
     assert "!! SIGSEGV" in folder.run("ir", "p.py", status=1).stdout
 
 
+def test_of_several_overwritten_operands_the_saved_one_is_named(folder):
+    folder.write(
+        "p.py",
+        """
+        import torch
+        layer = torch.nn.Linear(3, 1)
+        loss = layer(torch.ones(2, 3, requires_grad=True)).sum()
+        loss.backward(retain_graph=True)
+        torch.optim.SGD(layer.parameters(), 0.1).step()
+        loss.backward()
+        """,
+    )
+    (write,) = [line for line in folder.run("ir", "p.py", status=1).stdout.splitlines() if "which was saved" in line]
+    assert "add_(layer.weight" in write
+
+
+def test_a_loss_that_backward_refuses_is_listed(folder):
+    folder.write("p.py", "import torch\nloss = torch.ones(2, requires_grad=True).exp()\nloss.backward()")
+    assert "= exp(" in folder.run("ir", "p.py", status=1).stdout
+
+
 def test_json_and_pictures_mark_the_fault(folder):
     folder.write("p.py", "import torch\ny = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()")
     answer = folder.json("ir", "p.py", status=1)

@@ -81,6 +81,57 @@ def test_a_carried_state_stays_carried(folder):
     assert suspect_line(folder, answer) == "state = cell(batch, state)"
 
 
+def test_the_suspect_leads_to_the_freed_pullback_and_an_unread_gradient_stays(folder):
+    folder.write(
+        "p.py",
+        """
+        import torch
+        weight = torch.randn(3, requires_grad=True)
+        fast = weight + 1
+        inner = fast.sin().sum()
+        (gradient,) = torch.autograd.grad(inner, fast)
+        penalty = 0.1 * inner
+        adapted = fast - gradient
+        (adapted.cos().sum() + penalty).backward()
+        """,
+    )
+    answer = folder.reduce("p.py")
+    assert suspect_line(folder, answer) == "penalty = 0.1 * inner"
+    assert answer["tokens"]["after"] < 45
+
+
+def test_a_parameter_that_never_moves_keeps_its_cut_and_its_step(folder):
+    folder.write(
+        "p.py",
+        """
+        import torch
+        mean, gain = torch.zeros(3, requires_grad=True), torch.ones(3, requires_grad=True)
+        before, optimizer = mean.detach().clone(), torch.optim.SGD([mean, gain], 0.1)
+        noisy = torch.distributions.Normal(mean, 1.0).sample()
+        (noisy * gain).sum().backward()
+        optimizer.step()
+        assert not torch.equal(mean, before)
+        """,
+    )
+    answer = folder.reduce("p.py")
+    assert ".sample()" in suspect_line(folder, answer)
+    mended = folder.write("mended.py", answer["code"].replace(".sample()", ".rsample()"))
+    assert folder.python(mended).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "twin"),
+    [
+        ("weight.clamp_(min=0)\nweight.sum().backward()", "with the write made under no_grad"),
+        ("torch.fft.fft(weight).sum().backward()", "with a loss that is real"),
+        ("torch.tensor([weight.sum(), weight.max()]).mean().backward()", "when the result of tensor stays"),
+    ],
+)
+def test_twins_of_common_slips(folder, code, twin):
+    folder.write("p.py", f"import torch\nweight = torch.randn(3, requires_grad=True)\n{code}")
+    assert folder.reduce("p.py")["twins"][0]["change"].startswith(twin)
+
+
 def test_a_missing_gradient_keeps_its_reason(folder):
     folder.write(
         "p.py",

@@ -69,7 +69,7 @@ def pin_transcript(program: Program, knowledge: Knowledge) -> Program:
         pinned += _misshapen(flow, invalid[1], int(invalid[2]))
     elif knowledge.failure.type == "GradcheckError":
         pinned += [node for node in flow.owner if not isinstance(node, ast.FunctionDef)]
-    elif knowledge.failure.is_disagreement:
+    elif knowledge.failure.is_disagreement and not (cause and knowledge.has_remedy):
         pinned += _differing(flow)
     return _pinned(program, pinned)
 

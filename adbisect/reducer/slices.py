@@ -24,7 +24,11 @@ Origins = Callable[[Place | None], tuple[Place, ...]]
 class Slicer:
     def __init__(self, transcript: Transcript, knowledge: Knowledge, origins: Origins) -> None:
         self.facts, self.knowledge, self.origins = transcript.facts, knowledge, origins
-        self.statements = transcript.statements
+        frees_graph = "second time" in knowledge.failure.message  # then a gradient matters even if nothing reads it
+        self.statements = [
+            replace(each, role="effect") if frees_graph and each.code.startswith("torch.autograd.grad(") else each
+            for each in transcript.statements
+        ]
         self.defined = {each.target: index for index, each in enumerate(self.statements) if each.target}
         self.root = self._find_root()
         self.effects = [index for index in range(self.root or 0) if self.statements[index].role == "effect"]

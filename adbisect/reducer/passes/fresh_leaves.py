@@ -70,6 +70,8 @@ def stand_ins(facts: TensorFacts, knowledge: Knowledge, values_matter: bool = Fa
     values_matter |= failure.about_finiteness or failure.kind == "signal" or failure.condition is not None
     values_matter |= failure.type == "GradcheckError"
     values_matter |= "float" not in facts.dtype and failure.phase == "forward"
+    if knowledge.cause and knowledge.cause.kind == "detached":
+        return leaves  # a cut graph is cut at any values
     if values_matter and knowledge.use_data:
         # A NaN that is handed in would take the place of the operation that made it.
         explained = knowledge.cause and knowledge.cause.kind in ("nonfinite", "uninit")
