@@ -91,6 +91,24 @@ def gradient_lacks_a_factor():
     function(torch.square, backward)(leaf()).sum().backward()
 
 
+def gradient_goes_wrong_late():
+    def backward(ctx, upstream):
+        return 2 * upstream * ctx.x.clamp(max=5)  # blame
+
+    square = function(torch.square, backward)
+    for step in range(10):
+        square(leaf(0.5 + step, 1.0)).sum().backward()
+
+
+def detached_by_a_new_parameter():
+    weight = leaf()
+
+    def loss_of():
+        return nn.Parameter(weight / 2).sum()  # blame
+
+    train(loss_of, weight)
+
+
 def detached_by_item():
     weight, scale = leaf(), leaf(2.0)
 
@@ -143,10 +161,11 @@ def healthy_masks_and_late_writes():
 def healthy_functions():
     for forward, backward in [
         (torch.square, lambda ctx, upstream: 2 * ctx.x * upstream),
+        (lambda x: x * 0.1, lambda ctx, upstream: upstream.mul_(0.1)),
         (torch.sign, lambda ctx, upstream: upstream),
         (torch.clone, lambda ctx, upstream: -upstream),
     ]:
-        function(forward, backward)(leaf()).sum().backward()
+        function(forward, backward)(leaf()).backward(torch.ones(2))
 
 
 def healthy_logging_and_frozen_parameters():

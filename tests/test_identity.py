@@ -7,7 +7,7 @@ import pytest
 
 from adbisect.model.errors import BadInput
 from adbisect.model.failure import Failure, forward_name
-from adbisect.model.header import Header, comment, read_header
+from adbisect.model.header import Header, comment, gist, read_header
 
 INPLACE = Failure(
     "exception", "RuntimeError", "modified by an inplace operation: [torch.FloatTensor [7, 6]], version 1",
@@ -108,3 +108,8 @@ def test_text_from_the_program_stays_a_comment():
     hostile = "coding: rot13\nimport os\r\x0cos.remove('x')\u2028"
     source = f"{comment(hostile)}\n{Header('E', message=hostile).line()}\n"
     assert ast.parse(source.encode()).body == []
+
+
+def test_a_label_before_a_colon_is_not_the_whole_message():
+    assert gist("vmap: called a random operation. Use a flag") == "vmap: called a random operation"
+    assert gist("modified by an inplace operation: version 2") == "modified by an inplace operation"

@@ -123,6 +123,7 @@ def test_a_parameter_that_never_moves_keeps_its_cut_and_its_step(folder):
     ("code", "twin"),
     [
         ("weight.clamp_(min=0)\nweight.sum().backward()", "with the write made under no_grad"),
+        ("torch.vmap(torch.nn.Dropout())(weight).sum().backward()", 'with randomness="different"'),
         ("torch.fft.fft(weight).sum().backward()", "with a loss that is real"),
         ("torch.tensor([weight.sum(), weight.max()]).mean().backward()", "when the result of tensor stays"),
     ],
@@ -130,6 +131,35 @@ def test_a_parameter_that_never_moves_keeps_its_cut_and_its_step(folder):
 def test_twins_of_common_slips(folder, code, twin):
     folder.write("p.py", f"import torch\nweight = torch.randn(3, requires_grad=True)\n{code}")
     assert folder.reduce("p.py")["twins"][0]["change"].startswith(twin)
+
+
+FUNCTION = """
+import torch
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight
+        return x.mm(weight)
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, upstream):
+        return upstream.mm(ctx.weight), None
+x = torch.randn(2, 2, requires_grad=True)
+"""
+
+
+def test_dtypes_that_autocast_mixed_keep_their_autocast(folder):
+    code = "with torch.autocast('cpu'):\n    y = Product.apply(x, torch.eye(2))\ny.sum().backward()"
+    folder.write("p.py", FUNCTION + code)
+    answer = folder.reduce("p.py")
+    assert "torch.autocast" in answer["code"]
+    assert answer["twins"][0]["change"] == "without autocast"
+
+
+def test_a_function_that_is_differentiable_once_is_blamed_for_the_second_time(folder):
+    first = "(g,) = torch.autograd.grad(Product.apply(x, torch.eye(2)).square().sum(), x, create_graph=True)"
+    folder.write("p.py", f"{FUNCTION}{first}\ng.sum().backward()")
+    assert suspect_line(folder, folder.reduce("p.py")) == "@torch.autograd.function.once_differentiable"
 
 
 def test_a_missing_gradient_keeps_its_reason(folder):

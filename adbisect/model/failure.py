@@ -128,6 +128,11 @@ class Failure:
             return "by an assertion" + " after the backward pass" * bool(self.backward_passes)
         return f"by {self.operator}, outside the backward pass" if self.operator else "outside the backward pass"
 
+    @property
+    def story(self) -> str:
+        verb = {"signal": "Crashes", "hang": "Hangs", "exit": "Exits"}.get(self.kind, "Raised")
+        return f"{verb} {self.where}."
+
     def same_as(self, other: "Failure", match: str | None = None) -> bool:
         """Whether `other` is this failure again. `match` takes the place of the message."""
         if (self.kind, self.type, self.phase) != (other.kind, other.type, other.phase):

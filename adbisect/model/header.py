@@ -43,7 +43,10 @@ class Header:
 
 
 def gist(message: str) -> str:
-    return re.split(r"(?<=\w{3})[.:] ", masked(message) + " ", maxsplit=1)[0].strip()[:160]
+    """The first sentence. A colon ends it too, unless it only follows a label such as "vmap" or "CUDA error"."""
+    sentence = re.split(r"(?<=\w{3})\. ", masked(message) + " ", maxsplit=1)[0].strip()
+    clause = re.match(r"(?:\S+ ){3}.*?\w{3}(?=: )", sentence)
+    return (clause[0] if clause else sentence)[:160]
 
 
 def _stem(pullback: str | None) -> str:

@@ -65,6 +65,10 @@ def identity_of(tensor: Tensor) -> int:
     return int(tensor._cdata)
 
 
+def is_once_differentiable(backward: Any) -> bool:
+    return getattr(backward, "__code__", None) is function.once_differentiable(lambda ctx: None).__code__
+
+
 def graph_member(tensor: Tensor) -> Tensor:
     """A view that was taken with gradients off requires grad, but only its base is in the graph."""
     return tensor._base if tensor.is_leaf and tensor._base is not None and tensor._base.requires_grad else tensor

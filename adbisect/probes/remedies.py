@@ -181,6 +181,11 @@ def one_dtype(name: str) -> None:
     torch.set_default_dtype(dtype)
     _around_calls(around)
     _patches.wrap(torch, "from_numpy", lambda from_numpy, array: converted(from_numpy(array)))
+    no_autocast("")
+
+
+@remedy
+def no_autocast(_: str) -> None:
     _patches.wrap(torch.autocast, "__enter__", lambda enter, self: enter(private.switched_off(self)))
 
 
@@ -243,6 +248,12 @@ def no_transform(_: str) -> None:
     for name in plain_transforms.__all__:
         _patches.set(torch.func, name, getattr(plain_transforms, name))
     _patches.set(torch, "vmap", plain_transforms.vmap)
+
+
+@remedy
+def independent_draws(_: str) -> None:
+    for owner in (torch, torch.func):
+        _patches.wrap(owner, "vmap", lambda vmap, *args, **kwargs: vmap(*args, **kwargs | {"randomness": "different"}))
 
 
 @remedy

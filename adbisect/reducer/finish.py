@@ -122,8 +122,7 @@ class Finisher:
             target = f" --target {options.target}" if options.target else ""
             story = f"Nothing is raised. To see it: adbisect check --only {failure.type}{target} FILE."
         else:
-            verb = {"signal": "Crashes", "hang": "Hangs", "exit": "Exits"}.get(failure.kind, "Raised")
-            story = f"{verb} {failure.where}."
+            story = failure.story
         is_assertion = failure.condition is not None
         message = "" if is_assertion or failure.kind == "finding" else gist(self.clean(failure.message))
         timeout = self.standard.run["timeout"] if failure.kind == "hang" else None

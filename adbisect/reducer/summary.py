@@ -24,9 +24,11 @@ def caveats(job: Job, reduction: Reduction) -> list[str]:
     if behind := diagnosis.behind:
         where = f" at {job.project.label(behind.place)}" if behind.place else ""
         notes.append(f"Once this is mended, you will hit {behind.title.partition('. ')[0]}{where}.")
-    if not any(twin.original_passes for twin in reduction.twins) and not diagnosis.cause:
+    if not reduction.standard.remedies and not diagnosis.cause:
         values = " and the values that its condition reads" * reduction.standard.same_values
-        notes.append(f"No remedy was found, so this result is matched by its error{values or ' alone'}.")
+        notes.append(
+            f"No cause or remedy guided the search, so this result is matched by its error{values or ' alone'}."
+        )
     if reproducer.failed < reproducer.runs or reduction.baseline.run["seed"] or reduction.baseline.tries > 1:
         notes.append(f"The reproducer failed in {reproducer.failed} of {reproducer.runs} runs.")
     if reduction.embeds_data:

@@ -37,11 +37,13 @@ _BY_MESSAGE = [
     (r"view size is not compatible", Remedy("reshape_for_view", "with reshape in the place of view")),
     (r"only for scalar outputs", Remedy("sum_first", "with the loss summed to a scalar")),
     (r"only for real scalar outputs", Remedy("real_loss", "with a loss that is real")),
+    (r"randomness error mode", Remedy("independent_draws", 'with randomness="different"')),
     (r"finished reduction", Remedy("find_unused", "with find_unused_parameters=True")),
     (r"(?i)scaled_?dot_?product|flash_?attention", Remedy("math_attention", "with the math attention kernel")),
     (r"(?i)sparse", Remedy("dense_gradients", "with dense gradients for the embeddings")),
     (r"(?i)mkldnn|cudnn", Remedy("native_kernels", "with the mkldnn and cuDNN kernels switched off")),
 ]  # fmt: skip
+NO_AUTOCAST = Remedy("no_autocast", "without autocast")
 LAYER_FAMILIES = {"BatchNorm": r"(?i)batch_?norm", "InstanceNorm": r"instancenorm", "Dropout": r"(?i)dropout"}
 _DTYPES = r"dtype|scalar type|\b(FP16|Half|Double|BFloat16|Float)\b|should be the same"
 
@@ -72,11 +74,14 @@ def _remedies(failure: Failure, cause: Finding | None, lead: Finding | None, sou
     for family, pattern in LAYER_FAMILIES.items():
         if re.search(pattern, evidence):
             yield Remedy("eval_mode", f"with {family} in eval mode", family)
+    about_dtypes = re.search(_DTYPES, failure.message) and "inplace" not in failure.message
+    if about_dtypes and re.search(r"autocast|bf16|fp16|-mixed", source):  # a trainer may switch it on
+        yield NO_AUTOCAST
     if failure.pullback and not re.search(
         r"\d$|^Compiled|^Checkpoint|^(Error|NotImplemented|CopySlices|AccumulateGrad)", failure.pullback
     ):
         yield _plain_function(forward_name(failure.pullback))
-    if re.search(_DTYPES, failure.message) and "inplace" not in failure.message:
+    if about_dtypes:
         yield Remedy("one_dtype", "in float32 throughout", "float32")
     if re.search(r"compile\b", source):
         yield Remedy("no_compile", "without torch.compile", validates=True)

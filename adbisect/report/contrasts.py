@@ -8,7 +8,7 @@ from adbisect.model.finding import Twin
 from adbisect.reducer.cause import gets_past, past_request
 from adbisect.reducer.job import Job
 from adbisect.reducer.reduce import Reduction, try_twins
-from adbisect.reducer.twins import LAYER_FAMILIES, Remedy
+from adbisect.reducer.twins import LAYER_FAMILIES, NO_AUTOCAST, Remedy
 
 _PLAIN = ("Linear", "Parameter", "Module", "Sequential", "Embedding")
 
@@ -31,6 +31,8 @@ def contrasts(job: Job, reduction: Reduction) -> list[Twin]:
 
 def _questions(text: str) -> Iterator[Remedy]:
     """What maintainers ask, where it applies to this reproducer."""
+    if "autocast" in text:
+        yield NO_AUTOCAST
     if re.search(r"float(16|64)|half|double|autocast", text):
         yield Remedy("one_dtype", "in float32 throughout", "float32")
     yield Remedy("one_dtype", "in float64 throughout", "float64")

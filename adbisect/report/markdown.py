@@ -63,7 +63,7 @@ def _sections(report: Report, longest: int) -> list[str]:
         block(reproducer.texts[entry], "python"),
         f"It needs these files beside it: {', '.join(others)}." * bool(others),
         "" if is_finding else block(reproducer.failure.traceback or reproducer.failure.title),
-        ("Nothing is raised." if is_finding else f"It fails {_plain(reproducer.failure.where)}.")
+        ("Nothing is raised." if is_finding else _plain(reproducer.failure.story))
         + (f" The line to look at is {code(project.label(suspect))}:" if suspect else ""),
         block(project.line(suspect).strip(), "python") if suspect else "",
         *(["#### What runs there", block(excerpt)] if excerpt else []),

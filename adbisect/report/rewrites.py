@@ -58,6 +58,8 @@ def ideas(reduction: Reduction) -> Iterator[Idea]:
         "sum_first": Idea("sum the loss", _in_callee(r"\.backward$", ".sum().backward"), failure.place),
         "no_inference": Idea("use no_grad", _in_callee(r"inference_mode$", "no_grad")),
         "math_attention": Idea("switch the fused attention kernels off", _math_attention),
+        "independent_draws": Idea("draw anew for each example", _with_keyword("vmap", 'randomness="different"')),
+        "no_checkpoint": Idea("use the checkpoint that is not reentrant", _keyword_off("use_reentrant")),
         "no_compile": Idea("leave this model uncompiled", _uncompiled),
         "dense_gradients": Idea("use dense gradients", _keyword_off("sparse")),
         "find_unused": Idea(
@@ -123,7 +125,11 @@ def _padded(missing: int) -> Rewrite:
 
 
 def _keyword_off(name: str) -> Rewrite:
-    return lambda node, text: f"{name}=False" if isinstance(node, ast.keyword) and text == f"{name}=True" else None
+    def rewrite(node: ast.AST, text: str) -> str | None:
+        changed = re.sub(rf"""(^{name} ?= ?|["']{name}["']: ?)True\b""", r"\1False", text)
+        return changed if isinstance(node, ast.keyword | ast.Dict) and changed != text else None
+
+    return rewrite
 
 
 def _followed_by(callees: str, suffix: str) -> Rewrite:

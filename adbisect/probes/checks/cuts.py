@@ -43,6 +43,7 @@ class CutTracker(Check):
         self.time = 0
         self.captured = False  # the running custom Function used a tensor that requires grad
         tracer.patches.wrap(torch, "tensor", self._rebuilt)
+        tracer.patches.wrap(torch.nn.Parameter, "__new__", self._rewrapped)
         for method in ("requires_grad_", "__setattr__"):
             tracer.patches.wrap(torch.nn.Parameter, method, self._may_freeze)
 
@@ -110,6 +111,13 @@ class CutTracker(Check):
         tracked = [tensor for tensor in tensors_in((data,)) if tensor.requires_grad]
         if tracked and not self.tracer.busy and self._in_plain_forward:
             memory_of(result).cuts = (frozenset([self._cut(self.tracer.site("rebuilt"), tracked)]), None)
+        return result
+
+    def _rewrapped(self, make: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+        result = make(cls, *args, **kwargs)
+        computed = [tensor for tensor in tensors_in((*args, *kwargs.values())) if tensor.grad_fn]
+        if computed and not self.tracer.busy and self._in_plain_forward:
+            memory_of(result).cuts = (frozenset([self._cut(self.tracer.site("Parameter"), computed)]), None)
         return result
 
     def _may_freeze(self, method: Any, parameter: Tensor, *args: Any, **kwargs: Any) -> Any:

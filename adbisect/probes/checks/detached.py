@@ -28,11 +28,13 @@ _WORDS = {
     "_local_scalar_dense": ("item", "item() or float()"), "detach": ("detach", "detach()"), "data": ("data", ".data"),
     "tolist": ("tolist", "tolist()"), "_to_copy": ("to", "a cast to integers"), "rebuilt": ("tensor", "torch.tensor()"),
     "freeze": ("freeze", "freezing these parameters"), "sample": ("sample", "sample()"),
+    "Parameter": ("Parameter", "making a new nn.Parameter"),
     "function": ("function", "a reentrant checkpoint or custom Function with no argument that requires grad"),
 }  # fmt: skip
 _FIXES = {
     **dict.fromkeys(("detach", "data"), "let the loss use the value itself, and detach only what is logged or stored"),
     **dict.fromkeys(("item", "tolist", "tensor"), "keep the value a tensor of the graph; use torch.stack for lists"),
+    "Parameter": "keep the computed weight a plain tensor, under another name",
     "sample": "use rsample(), or put log_prob of the sample into the loss",
     "freeze": "leave a parameter that the loss depends on trainable",
     "function": "pass use_reentrant=False, or make an input require grad",

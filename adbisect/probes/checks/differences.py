@@ -73,7 +73,8 @@ class _Comparison:
         for _ in range(DIRECTIONS):
             outputs = self.run()
             seeds = [self.noise(each) for each in outputs]
-            claimed = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, materialize_grads=True)
+            handed = [seed.clone() for seed in seeds]  # a backward may write to what it is handed
+            claimed = torch.autograd.grad(outputs, inputs, handed, allow_unused=True, materialize_grads=True)
             for position, gradient in zip(self.positions, claimed):
                 value = self.args[position].detach()
                 direction = self.noise(value) * (value != 0) * value.abs().mean()  # exact zeros often sit on a kink

@@ -1,6 +1,6 @@
 """A custom backward disagrees with its forward.
 
-Each Function's first calls are noted with their inputs, and tested once the program is over, in a fork where there is
+Some calls of each Function are noted with their inputs, and tested once the program is over, in a fork where there is
 one. So no test can disturb the run's random state or repeat its side effects.
 """
 
@@ -29,8 +29,8 @@ from adbisect.probes.observer import FunctionCall
 from adbisect.probes.operators import Site
 from adbisect.probes.tracer import Tracer
 
-CALLS_FOR_EACH_LINE = 3
-LARGEST_INPUT = 1 << 24
+FIRST_CALLS = 3  # of each line; after them, the 4th, 8th, 16th and so on
+LARGEST_INPUT, LARGEST_LATE_INPUT = 1 << 24, 1 << 20
 SECONDS_FOR_ALL_TESTS = 120
 
 
@@ -49,7 +49,7 @@ class Gradient(Check):
     def __init__(self, tracer: Tracer, collector: Collector) -> None:
         super().__init__(tracer, collector)
         self.samples: dict[int, Sample] = {}
-        self.taken: Counter[tuple[str, Place | None]] = Counter()
+        self.calls: Counter[tuple[str, Place | None]] = Counter()
 
     def function_begins(self, call: FunctionCall) -> None:
         if call.is_backward:
@@ -60,11 +60,14 @@ class Gradient(Check):
             return
         tensors = [arg for arg in call.args if isinstance(arg, Tensor)]
         key = (call.function.__name__, call.site.place)
-        if call.function.__module__.startswith("torch.") or self.taken[key] >= CALLS_FOR_EACH_LINE:
+        tracked = call.tracks_gradients and any(tensor.requires_grad for tensor in tensors)
+        if call.function.__module__.startswith("torch.") or not tracked:
             return
-        if not any(tensor.requires_grad for tensor in tensors) or not call.tracks_gradients:
+        number = self.calls[key] = self.calls[key] + 1
+        if number > FIRST_CALLS and (
+            number.bit_count() > 1 or any(each.numel() > LARGEST_LATE_INPUT for each in tensors)
+        ):
             return
-        self.taken[key] += 1
         if self.tracer.transforms or not all(
             is_dense(tensor) and tensor.numel() <= LARGEST_INPUT for tensor in tensors
         ):

@@ -163,14 +163,11 @@ class Inplace(Check):
         name = forward_name(node_name(node.name()))
         tensor = f"{dtype_name(view.dtype)}{list(view.shape)}"
         outcome = "torch does not notice, and the gradient is wrong" if silent else "torch notices, and raises"
-        in_optimizer = overwrite.site.library and "optim" in overwrite.site.library.file
         self.found(
             overwrite.site,
             overwrite.phase,
             f"{overwrite.site.operator} overwrites {tensor}, which the pullback of {name} still needs",
-            "step after the last backward pass that uses these weights, or run the forward pass again"
-            if in_optimizer
-            else "write to a copy: clone the tensor first, or use the out-of-place form",
+            _advice(overwrite.site),
             clues=[
                 Clue(f"{name} saved it here", saver.place),
                 Clue(f"its pullback wants it in this backward pass; {outcome}", self.tracer.pass_site.place),
@@ -180,6 +177,14 @@ class Inplace(Check):
 
     def finish(self) -> None:
         self.watch.stop()
+
+
+def _advice(write: Site) -> str:
+    if write.library and "optim" in write.library.file:
+        return "step after the last backward pass that uses these weights, or run the forward pass again"
+    if write.operator == "embedding_renorm_":
+        return "max_norm rescales the weight at each lookup, so clone the weight where you use it directly"
+    return "write to a copy: clone the tensor first, or use the out-of-place form"
 
 
 class _LineWatch:

@@ -22,7 +22,6 @@ _CONTEXT_METHODS = (
     "mark_non_differentiable",
     "set_materialize_grads",
 )
-_ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
 
 
 def install(scribe: Scribe, patches: Patches) -> None:
@@ -54,7 +53,7 @@ def _record_methods(scribe: Scribe, cls: Any, definition: Statement, inputs: int
         function = getattr(cls, name)
         if function is getattr(Function, name):
             continue
-        once = getattr(function, "__code__", None) is _ONCE_DIFFERENTIABLE
+        once = private.is_once_differentiable(function)
         callback = Callback(scribe, function.__wrapped__ if once else function, name, method=True)
         if name in ("forward", "setup_context"):
             fills_context = callback.scope
