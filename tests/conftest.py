@@ -60,7 +60,7 @@ class Folder:
 
     def reduce(self, *args):
         """The JSON answer, with the reproducer's code, free of comments, as "code"."""
-        answer = self.json("reduce", *args)
+        answer = self.json("reduce", "-j", 1, *args)  # tests run side by side, so running ahead only wastes cores
         lines = [line.partition("  # ")[0] for line in self.read(answer["output"]).splitlines()]
         return answer | {"code": "\n".join(line for line in lines if line and not line.startswith("#"))}
 
