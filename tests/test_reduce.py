@@ -124,7 +124,7 @@ def test_a_parameter_that_never_moves_keeps_its_cut_and_its_step(folder):
     [
         ("weight.clamp_(min=0)\nweight.sum().backward()", "with the write made under no_grad"),
         ("torch.vmap(torch.nn.Dropout())(weight).sum().backward()", 'with randomness="different"'),
-        ("torch.fft.fft(weight).sum().backward()", "with a loss that is real"),
+        ("(weight * 1j).sum().backward()", "with a loss that is real"),
         ("torch.tensor([weight.sum(), weight.max()]).mean().backward()", "when the result of tensor stays"),
     ],
 )
