@@ -46,6 +46,12 @@ def masked(message: str) -> str:
     return text
 
 
+def overwritten_shape(message: str) -> tuple[int, ...] | None:
+    """Of the tensor in torch's "modified by an inplace operation: [torch.FloatTensor [7, 6]]"."""
+    found = re.search(r"\[([\d, ]*)\]\]", message)
+    return tuple(map(int, re.findall(r"\d+", found[1]))) if found else None
+
+
 @lru_cache(maxsize=4096)
 def node_name(name: str) -> str:
     """An autograd node's name, without namespace and without a transcript's suffix."""

@@ -33,6 +33,7 @@ FUNCTION_BASE: Any = function._SingleLevelFunction
 APPLY_IS_NATIVE = not isinstance(vars(function.Function)["apply"], classmethod)
 SAVED_TENSORS = _C._FunctionBase.saved_tensors
 TENSOR_DATA = _C.TensorBase.data
+_ONCE_DIFFERENTIABLE = function.once_differentiable(lambda ctx: None).__code__
 
 running_node = _C._current_autograd_node
 next_node_number = _C._autograd._get_sequence_nr
@@ -66,7 +67,7 @@ def identity_of(tensor: Tensor) -> int:
 
 
 def is_once_differentiable(backward: Any) -> bool:
-    return getattr(backward, "__code__", None) is function.once_differentiable(lambda ctx: None).__code__
+    return getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE
 
 
 def graph_member(tensor: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A tensor is overwritten before a pullback reads it, whether or not torch notices."""
 
-import re
 import sys
 import weakref
 from collections import deque
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adbisect.model.failure import forward_name, node_name
+from adbisect.model.failure import forward_name, node_name, overwritten_shape
 from adbisect.model.finding import Clue
 from adbisect.model.places import Place
 from adbisect.probes import engine, private
@@ -142,19 +141,14 @@ class Inplace(Check):
         if "modified by an inplace operation" not in str(call.error) or call.node is None:
             return
         failing = self.tracer.forward_of(call.node)[0]
-        shape = re.search(r"\[([\d, ]*)\]\]", str(call.error))
+        shape = overwritten_shape(str(call.error))
         writes = [
             (each, each.calls[failing])
             for readers in self.overwritten
             for each in readers.overwrites
             if failing in each.calls
         ]
-        writes.sort(
-            key=lambda write: (
-                not shape or list(map(str, write[1].shape)) != re.findall(r"\d+", shape[1]),
-                str(write[0].site),
-            )
-        )
+        writes.sort(key=lambda write: (tuple(write[1].shape) != shape, str(write[0].site)))
         if writes:
             self._report(*writes[0], call.node, silent=False)
 

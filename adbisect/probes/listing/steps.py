@@ -1,11 +1,11 @@
 """A training step's record, and which part of it is worth showing."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from adbisect.model.failure import overwritten_shape
 from adbisect.model.ir import IR, Block, Fault, Instruction, Section, Value, value_ids
 
 
@@ -48,12 +48,11 @@ class Step:
 
 def overwritten(steps: list[Step], message: str) -> list[int]:
     """The value that the failing pullback wanted, by the shape in torch's message. Empty where that is not known."""
-    call, shape = steps[-1].last_call, re.search(r"\[([\d, ]*)\]\]", message)
+    call, shape = steps[-1].last_call, overwritten_shape(message)
     written = {key for step in steps for key in step.written_after(call)}
     known = {key: value for step in steps for key, value in step.values.items() if key in written}
     touched = [key for key in (*call.results, *value_ids(call.arguments)) if key in known]
-    sizes = tuple(map(int, re.findall(r"\d+", shape[1]))) if shape else None
-    fitting = [key for key in touched if known[key].shape == sizes]
+    fitting = [key for key in touched if known[key].shape == shape]
     return fitting[:1] or touched * (len(touched) == 1)
 
 
